@@ -1,0 +1,57 @@
+"""The `andon` command. Each subcommand parses, calls the library and renders."""
+
+import sys
+from importlib import import_module
+
+# Name: (module, panel in --help). The module has a function or a Typer of the same name. Only the
+# one that is asked for is imported, so that `andon stop` starts fast.
+COMMANDS = {
+    "stop": ("stop", "Stop"),
+    "receipt": ("stop", "Stop"),
+    "resume": ("resume", "Stop"),
+    "scopes": ("scopes", "Stop"),
+    "log": ("scopes", "Stop"),
+    "drill": ("drill", "Stop"),
+    "run": ("run", "Stop"),
+    "status": ("status", "See"),
+    "audit": ("audit", "See"),
+    "watch": ("watch", "See"),
+    "witness": ("witness", "See"),
+    "web": ("web", "See"),
+    "worker": ("worker", "Jobs"),
+    "enqueue": ("enqueue", "Jobs"),
+    "jobs": ("jobs", "Jobs"),
+    "why": ("jobs", "Jobs"),
+    "limit": ("limit", "Jobs"),
+    "signal": ("signal", "Jobs"),
+    "approve": ("signal", "Jobs"),
+    "demo": ("demo", "Set up"),
+    "dev": ("dev", "Set up"),
+    "migrate": ("migrate", "Set up"),
+    "grant": ("migrate", "Set up"),
+    "token": ("token", "Set up"),
+}
+
+
+def main() -> None:
+    import typer
+
+    from andon.cli.common import fail
+    from andon.errors import AndonError
+
+    cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    cli.callback(help="Workers that never idle silently, and a stop that really stops.")(
+        lambda: None
+    )
+    for name in [name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS:
+        module, panel = COMMANDS[name]
+        command = getattr(import_module(f"andon.cli.{module}"), name)
+        if isinstance(command, typer.Typer):
+            cli.add_typer(command, name=name, rich_help_panel=panel)
+        else:
+            settings = getattr(command, "context_settings", None)
+            cli.command(name, rich_help_panel=panel, context_settings=settings)(command)
+    try:
+        cli(prog_name="andon")
+    except AndonError as error:
+        fail(error)

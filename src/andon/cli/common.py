@@ -1,0 +1,44 @@
+"""What every subcommand shares: options, output and exit codes."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from andon.errors import AndonError, UsageError
+from andon.observe.text import printable
+
+FINDING = 1
+BAD_USAGE = 2
+UNCONFIRMED = 3
+
+Db = Annotated[
+    str | None,
+    typer.Option("--db", metavar="URL", help="The database. Default: ANDON_DATABASE_URL."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def say(text: str = "") -> None:
+    """Print text that may hold a user's own, with control characters made harmless."""
+    print(printable(text, keep="\n"), flush=True)
+
+
+def print_json(value: object) -> None:
+    import msgspec
+
+    print(msgspec.json.format(msgspec.json.encode(value)).decode(), flush=True)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Aligned columns. Nothing is cut or wrapped, so that every value can be copied."""
+    cells = [[printable("" if cell is None else str(cell)) for cell in row] for row in rows]
+    lines = [[name.upper() for name in header], *cells]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def fail(error: AndonError) -> NoReturn:
+    print("error: " + printable(str(error), keep="\n"), file=sys.stderr)
+    sys.exit(BAD_USAGE if isinstance(error, UsageError) else FINDING)

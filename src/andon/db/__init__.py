@@ -1,0 +1,1 @@
+"""Connections, drivers, migrations and the embedded server."""

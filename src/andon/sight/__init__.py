@@ -1,0 +1,1 @@
+"""Sight: can this connection see and claim every row?"""

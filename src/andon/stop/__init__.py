@@ -1,0 +1,1 @@
+"""The stop: epochs, grants, permits and receipts."""

@@ -1,0 +1,1 @@
+"""The supervisor, its runners and their process trees."""
