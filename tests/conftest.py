@@ -1,0 +1,151 @@
+"""Fixtures for every test: real servers, databases, roles and processes."""
+
+import contextlib
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from andon.db.embedded import Server  # noqa: E402
+from tests import support  # noqa: E402
+from tests.support import pooler  # noqa: E402
+from tests.support.database import database, unique  # noqa: E402
+
+SETTINGS = {"fsync": "off", "max_connections": "300", "max_prepared_transactions": "10"}
+NO_SKIPS = os.environ.get("ANDON_NO_SKIPS") == "1"
+
+
+def _forbid_skip(report):
+    if NO_SKIPS and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"ANDON_NO_SKIPS=1 allows no skip. {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _forbid_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return _forbid_skip((yield))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_environment(tmp_path_factory):
+    """No test may reach the developer's own database, webhook, state or `andon dev` data."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            kept = name in ("ANDON_POSTGRES_MAJOR", "ANDON_NO_SKIPS")
+            if name.startswith(("ANDON_", "PG", "OTEL_")) and not kept:
+                patch.delenv(name)
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def server(_own_environment):
+    """Shared by the tests of one pytest process. To restart a server, make your own."""
+    with Server(settings=SETTINGS) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def owner(server):
+    """The role, no superuser, that owns each `url` database and its schema `andon`."""
+    return support.Role.create(server, "owner")
+
+
+@pytest.fixture(scope="session")
+def _template(server, owner):
+    from andon.db.migrate import migrate
+
+    name = unique("template")
+    support.sql(server.url(), f"CREATE DATABASE {name} OWNER {owner.name}")
+    migrate(owner.url(server.url(name)))
+    return name
+
+
+@pytest.fixture
+def make_role(server):
+    """`make_role("worker", "BYPASSRLS")` gives a login role with `.name` and `.url(url)`."""
+    with contextlib.ExitStack() as cleanup:
+
+        def make_role(name_hint="role", attributes=""):
+            role = support.Role.create(server, name_hint, attributes)
+            cleanup.callback(role.drop, server)
+            return role
+
+        yield make_role
+
+
+# The databases depend on `make_role` so that they are dropped before the roles.
+@pytest.fixture
+def blank_url(server, make_role):
+    """A new empty database, as the superuser."""
+    with database(server) as url:
+        yield url
+
+
+@pytest.fixture
+def admin_url(server, owner, _template, make_role):
+    """The database of `url`, as the superuser."""
+    with database(server, f"TEMPLATE {_template} OWNER {owner.name}") as url:
+        yield url
+
+
+@pytest.fixture
+def url(admin_url, owner):
+    """A new migrated database, as its owner."""
+    return owner.url(admin_url)
+
+
+@pytest.fixture
+def link(server):
+    with support.Link(server.port) as link:
+        yield link
+
+
+@pytest.fixture
+def pgbouncer(server):
+    if not pooler.PROGRAM:
+        pytest.skip("PgBouncer is not installed")
+    with support.PgBouncer(server) as pgbouncer:
+        yield pgbouncer
+
+
+@pytest.fixture
+def spawn():
+    """Start a `Process`, which is killed with its descendants after the test."""
+    with contextlib.ExitStack() as cleanup:
+
+        def finish(process):
+            process.close()
+            # pytest shows this only if the test failed.
+            print(f"--- {' '.join(process.argv)[:200]}\n{process.output[-20_000:]}")
+
+        def spawn(*argv, env=None, cwd=None):
+            process = support.Process(*argv, env=env, cwd=cwd)
+            cleanup.callback(finish, process)
+            return process
+
+        yield spawn
+
+
+# These three are plain functions in `tests.support` too.
+@pytest.fixture(scope="session")
+def sql():
+    return support.sql
+
+
+@pytest.fixture(scope="session")
+def until():
+    return support.until
+
+
+@pytest.fixture(scope="session")
+def andon_cli():
+    return support.andon_cli

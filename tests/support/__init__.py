@@ -1,0 +1,20 @@
+"""What the tests share. The fixtures are in `tests/conftest.py`."""
+
+from andon.db.link import Link
+from tests.support.database import Role, Standby, sql, with_database
+from tests.support.pooler import PgBouncer
+from tests.support.processes import Process, andon_cli, gone
+from tests.support.waiting import until
+
+__all__ = [
+    "Link",
+    "PgBouncer",
+    "Process",
+    "Role",
+    "Standby",
+    "andon_cli",
+    "gone",
+    "sql",
+    "until",
+    "with_database",
+]
