@@ -9,7 +9,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from andon.db.embedded import Server  # noqa: E402
 from tests import support  # noqa: E402
-from tests.support import pooler  # noqa: E402
+from tests.support import drivers, pooler  # noqa: E402
 from tests.support.database import database, unique  # noqa: E402
 
 SETTINGS = {"fsync": "off", "max_connections": "300", "max_prepared_transactions": "10"}
@@ -115,6 +115,13 @@ def pgbouncer(server):
         pytest.skip("PgBouncer is not installed")
     with support.PgBouncer(server) as pgbouncer:
         yield pgbouncer
+
+
+@pytest.fixture(params=drivers.DRIVERS)
+def driver(request):
+    """Runs the test once for each kind of connection that users bring. See `drivers.Client`."""
+    with drivers.Driver(request.param) as driver:
+        yield driver
 
 
 @pytest.fixture

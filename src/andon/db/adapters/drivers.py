@@ -1,0 +1,212 @@
+"""psycopg, psycopg2 and asyncpg behind one interface. Only psycopg is ever imported."""
+
+import contextlib
+import functools
+import re
+import sys
+from typing import Any, Protocol
+
+import psycopg
+from psycopg.pq import TransactionStatus
+from psycopg.rows import tuple_row
+
+from andon.db.failures import failure, translate
+from andon.db.ops import Query, Rows
+from andon.errors import DatabaseError, Unreachable
+
+OPEN = (TransactionStatus.ACTIVE, TransactionStatus.INTRANS, TransactionStatus.INERROR)
+
+
+class TransactionState(Protocol):
+    @property
+    def in_transaction(self) -> bool:
+        """The server has a transaction open now. Most drivers begin one only with a statement."""
+
+    @property
+    def autocommit(self) -> bool:
+        """A statement sent now would commit by itself."""
+
+
+class Borrowed(TransactionState, Protocol):
+    def fetch(self, query: Query) -> Rows: ...
+
+
+class AsyncBorrowed(TransactionState, Protocol):
+    async def fetch(self, query: Query) -> Rows: ...
+
+
+def is_a(value: object, *classes: str) -> bool:
+    """`isinstance` by dotted name. A library that nobody has imported has no instances."""
+    for dotted in classes:
+        module, _, name = dotted.rpartition(".")
+        if isinstance(value, getattr(sys.modules.get(module), name, ())):
+            return True
+    return False
+
+
+def sync_driver(conn: object) -> Borrowed | None:
+    if isinstance(conn, psycopg.Connection):
+        return Psycopg(conn)
+    return Psycopg2(conn) if is_a(conn, "psycopg2.extensions.connection") else None
+
+
+def async_driver(conn: object) -> AsyncBorrowed | None:
+    if isinstance(conn, psycopg.AsyncConnection):
+        return AsyncPsycopg(conn)
+    return Asyncpg(conn) if is_a(conn, "asyncpg.Connection") else None
+
+
+def ending(query: Query) -> str | None:
+    """`commit` or `rollback`, if that is the whole statement."""
+    word = query.sql.strip("; \n").lower() if len(query.sql) < 16 else ""
+    return word if word in ("commit", "rollback") else None
+
+
+def translated(error: BaseException | None) -> DatabaseError | None:
+    """Any driver's error as Andon's, also from inside a framework's wrapper."""
+    if error is None:
+        return None
+    if isinstance(error, psycopg.Error):
+        return translate(error)
+    found: Any = error
+    summary = " ".join(str(error).split())
+    if is_a(error, "psycopg2.Error"):
+        return failure(
+            found.diag.message_primary or summary,
+            found.pgcode or "",
+            found.diag.message_detail or "",
+            lost=type(error).__name__ in ("OperationalError", "InterfaceError", "DatabaseError"),
+        )
+    if is_a(error, "asyncpg.PostgresError"):
+        return failure(found.args[0], found.sqlstate or "", found.detail or "", lost=False)
+    if is_a(error, "asyncpg.InterfaceError", "asyncpg.InternalClientError"):
+        return failure(summary, lost="closed" in summary)
+    if isinstance(error, OSError):
+        return failure(summary or "the database did not answer in time", lost=True)
+    return translated(error.__cause__)
+
+
+class Translating:
+    """A context in which drivers' errors become Andon's."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        foreign = isinstance(error, Exception) and not isinstance(error, DatabaseError)
+        if foreign and (ours := translated(error)):
+            raise ours from error
+
+
+translating = Translating()
+
+
+class Libpq:
+    def __init__(self, conn: Any) -> None:
+        self._conn = conn
+
+    @property
+    def in_transaction(self) -> bool:
+        return self._conn.info.transaction_status in OPEN
+
+    @property
+    def autocommit(self) -> bool:
+        return self._conn.autocommit and not self.in_transaction
+
+
+def _synchronized(conn: Any) -> Any:
+    """In the user's pipeline a result arrives only at a synchronization point."""
+    return conn.pipeline() if conn.pgconn.pipeline_status else contextlib.nullcontext()
+
+
+class Psycopg(Libpq):
+    def fetch(self, query: Query) -> Rows:
+        with translating, psycopg.RawCursor(self._conn, row_factory=tuple_row) as cursor:
+            with _synchronized(self._conn):
+                cursor.execute(query.sql, query.params or None, prepare=False)
+            return [] if cursor.rownumber is None else cursor.fetchall()
+
+
+class AsyncPsycopg(Libpq):
+    async def fetch(self, query: Query) -> Rows:
+        with translating:
+            async with psycopg.AsyncRawCursor(self._conn, row_factory=tuple_row) as cursor:
+                async with _synchronized(self._conn):
+                    await cursor.execute(query.sql, query.params or None, prepare=False)
+                return [] if cursor.rownumber is None else await cursor.fetchall()
+
+
+class Psycopg2(Libpq):
+    def fetch(self, query: Query) -> Rows:
+        extensions = sys.modules["psycopg2.extensions"]
+        with translating:
+            # psycopg2 does not notice the end of a transaction that it began, and would then
+            # autocommit everything that the user sends.
+            if (end := ending(query)) and self._conn.status == extensions.STATUS_BEGIN:
+                getattr(self._conn, end)()
+                return []
+            with self._conn.cursor(cursor_factory=extensions.cursor) as cursor:
+                if query.params:
+                    named = {str(number): value for number, value in enumerate(query.params, 1)}
+                    cursor.execute(_percent_style(query.sql), named)
+                else:
+                    cursor.execute(query.sql)
+                rows = [] if cursor.description is None else cursor.fetchall()
+        return [tuple(map(_with_bytes, row)) for row in rows]
+
+
+_TOKEN = re.compile(
+    r"""  [Ee]'(?:[^'\\]|\\.|'')*' | '[^']*' | "[^"]*" | --[^\n]* | /\*.*?\*/
+        | \$(?P<tag>(?:[^\W\d]\w*)?)\$ .*? \$(?P=tag)\$
+        | \w[\w$]*
+        | \$(?P<number>\d+)
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+
+
+@functools.lru_cache(256)
+def _percent_style(sql: str) -> str:
+    """`$1` as psycopg2 spells it, except inside strings, names and comments."""
+    # The parentheses keep a negative number whole under a cast.
+    return _TOKEN.sub(
+        lambda token: f"(%({token['number']})s)" if token["number"] else token[0],
+        sql.replace("%", "%%"),
+    )
+
+
+def _with_bytes(value: object) -> object:
+    if isinstance(value, list):
+        return list(map(_with_bytes, value))
+    return bytes(value) if isinstance(value, memoryview) else value
+
+
+class Asyncpg:
+    def __init__(self, conn: Any) -> None:
+        self._given = conn
+
+    @property
+    def _conn(self) -> Any:
+        if not is_a(self._given, "asyncpg.pool.PoolConnectionProxy"):
+            return self._given
+        if self._given._con is None:
+            raise Unreachable("this asyncpg connection was lost, or has gone back to its pool.")
+        return self._given._con
+
+    @property
+    def in_transaction(self) -> bool:
+        return not self._conn.is_closed() and self._conn.is_in_transaction()
+
+    @property
+    def autocommit(self) -> bool:
+        return not self.in_transaction
+
+    async def fetch(self, query: Query) -> Rows:
+        conn = self._conn
+        # asyncpg has no public way to run one statement, and its type lookups, unprepared.
+        caching, conn._stmt_cache_enabled = conn._stmt_cache_enabled, False
+        try:
+            with translating:
+                return [tuple(row.values()) for row in await conn.fetch(query.sql, *query.params)]
+        finally:
+            conn._stmt_cache_enabled = caching
