@@ -106,6 +106,17 @@ def test_without_a_server_or_rattler_the_error_says_what_to_install(
         pass
 
 
+def test_a_failed_download_is_reported_and_not_mistaken_for_a_server(
+    nothing_installed, monkeypatch, tmp_path
+):
+    (tmp_path / "rattler.py").write_text("def __getattr__(name): raise OSError('offline')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(programs, "cache", lambda: tmp_path / "cache")
+    for _ in range(2):
+        with pytest.raises(AndonError, match="could not fetch PostgreSQL"), Server():
+            pass
+
+
 @pytest.mark.parametrize("major", ["13", "latest", "15.2"])
 def test_an_unsupported_major_is_refused(major, monkeypatch):
     monkeypatch.setitem(os.environ, "ANDON_POSTGRES_MAJOR", major)

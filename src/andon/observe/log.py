@@ -98,6 +98,10 @@ def configure(json: bool = False, level: int | str = INFO) -> None:
         raise UsageError(f"{level!r} is no log level. Use debug, info, warning or error.") from None
     # Libraries' debug lines would drown Andon's, and can hold credentials.
     root.setLevel(max(logger.level, INFO))
+    # At INFO these log the URL of each request that a task makes, with any token in it.
+    for name in ("httpx", "httpx2"):
+        if logging.getLogger(name).level == logging.NOTSET:
+            logging.getLogger(name).setLevel(logging.WARNING)
     handler = _Handler(sys.stderr)
     handler.setFormatter(JsonFormatter() if json else TextFormatter())
     root.handlers = [*(kept for kept in root.handlers if not isinstance(kept, _Handler)), handler]

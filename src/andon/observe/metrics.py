@@ -1,0 +1,88 @@
+"""A `Health` in Prometheus's format. Nothing here runs until somebody scrapes."""
+
+import operator
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+if TYPE_CHECKING:
+    from andon.observe.health import Health
+
+STATES = ("working", "idle", "blind", "stalled", "unproven", "stopped", "cut_off")
+MAX_SERIES = 2000
+OTHER = "(other)"
+
+
+class Metrics(Collector):
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._admitted: dict[str, set[tuple[str, ...]]] = {}
+
+    def render(self, health: "Health") -> bytes:
+        with self._lock:
+            self._health = health
+            return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        health = self._health
+        for name, meaning, value in (
+            ("andon_live", "0 if a restart would help.", health.live),
+            ("andon_healthy", "1 while working, proven idle or stopped.", health.healthy),
+            ("andon_epoch", "The latest stop or resume that is known here.", health.epoch),
+            ("andon_stops_in_force", "Stops that have not been lifted.", health.stops),
+            ("andon_jobs_running", "Jobs that are running here.", health.running),
+        ):
+            yield GaugeMetricFamily(name, meaning, value)
+        states = GaugeMetricFamily("andon_state", "1 for the current state.", labels=["state"])
+        for state in dict.fromkeys([*STATES, str(health.state)]):
+            states.add_metric([state], state == health.state)
+        yield states
+        yield self._filled(
+            CounterMetricFamily(
+                "andon_jobs_finished", "Attempts that ended.", labels=["queue", "task", "outcome"]
+            ),
+            health.finished,
+        )
+        yield self._filled(
+            CounterMetricFamily(
+                "andon_job_seconds", "Time spent in attempts that ended.", labels=["queue", "task"]
+            ),
+            health.seconds,
+        )
+        yield self._filled(
+            GaugeMetricFamily("andon_queue_depth", "Jobs that are due.", labels=["queue"]),
+            health.depth,
+        )
+        yield self._filled(
+            GaugeMetricFamily(
+                "andon_queue_oldest_due_seconds", "The longest wait of a due job.", labels=["queue"]
+            ),
+            health.oldest_due,
+            combine=max,
+        )
+
+    def _filled(
+        self,
+        family: CounterMetricFamily | GaugeMetricFamily,
+        values: Mapping[Any, float],
+        combine: Callable[[float, float], float] = operator.add,
+    ) -> Metric:
+        """A series keeps its place once it has one, so that no counter seems to fall."""
+        admitted = self._admitted.setdefault(family.name, set())
+        series: dict[tuple[str, ...], float] = {}
+        # The caller's thread may be counting meanwhile; copying a dict is atomic.
+        for key, value in dict(values).items():
+            labels = tuple(map(str, key)) if isinstance(key, tuple) else (key,)
+            if len(admitted) < MAX_SERIES:
+                admitted.add(labels)
+            if labels not in admitted:
+                # Queue and task are users' names. The outcome is one of a few, and is kept.
+                labels = (OTHER, OTHER)[: len(labels)] + labels[2:]
+            series[labels] = combine(series.get(labels, 0), value)
+        for labels, value in series.items():
+            family.add_metric(labels, value)
+        return family

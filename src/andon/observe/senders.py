@@ -1,0 +1,130 @@
+"""Where alerts go. A sender never raises, and returns False to be tried again."""
+
+import dataclasses
+import functools
+import html
+import inspect
+import logging
+import threading
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+from andon.observe.log import event
+from andon.observe.text import printable
+
+if TYPE_CHECKING:
+    from andon.observe.alerts import Alert
+
+HTTP_SECONDS = 10.0
+CALLBACK_SECONDS = 30.0
+HTTP_LOGGERS = ("httpx", "httpcore.connection", "httpcore.http11", "httpcore.proxy")
+
+_thread = threading.local()
+
+
+def headline(alert: "Alert") -> str:
+    kind = alert.kind.replace("_", " ")
+    message = alert.message.removeprefix(f"{kind}: ")
+    return f"all clear (was {kind}: {message})" if alert.resolved else f"{kind}: {message}"
+
+
+class Callback:
+    """Not retried: a function that failed halfway may already have paged someone."""
+
+    def __init__(self, function: Callable[["Alert"], object]) -> None:
+        self._function = function
+
+    def __call__(self, alert: "Alert") -> bool:
+        try:
+            if inspect.isawaitable(result := self._function(alert)):
+                _finish(result)
+        except BaseException as error:
+            # Its message could quote the address of the user's own webhook.
+            text = f"the alert callback raised {type(error).__name__}"
+            event("alert_failed", text, logging.ERROR, to="callback", at=_where(error))
+        return True
+
+
+def _finish(work: Awaitable[object]) -> None:
+    import asyncio
+
+    asyncio.run(asyncio.wait_for(work, CALLBACK_SECONDS))
+
+
+def _where(error: BaseException) -> str:
+    """The line of the callback itself."""
+    import traceback
+
+    frames = traceback.extract_tb(error.__traceback__)
+    own = (
+        frame for frame in frames if frame.filename != __file__ and "asyncio" not in frame.filename
+    )
+    frame = next(own, frames[-1])
+    return f"{frame.filename}:{frame.lineno}"
+
+
+class Webhook:
+    def __init__(self, url: str) -> None:
+        self._url = url
+
+    def __call__(self, alert: "Alert") -> bool:
+        lines = [
+            headline(alert),
+            alert.cause and f"cause: {alert.cause}",
+            alert.fix and f"fix: {alert.fix}",
+            "from: " + ", ".join(filter(None, [alert.source, alert.subject])),
+            alert.link,
+        ]
+        # Slack reads <...> as a mention or link, and with markup on would eat SQL's * and _.
+        body = {
+            "text": html.escape(printable("\n".join(filter(None, lines)), keep="\n"), quote=False),
+            "mrkdwn": False,
+            "unfurl_links": False,
+            "andon": dataclasses.asdict(alert),
+        }
+        return _request("webhook", self._url, body)
+
+
+class DeadMan:
+    def __init__(self, url: str) -> None:
+        self._url = url
+
+    def __call__(self, _: float) -> bool:
+        # Never retried: a late ping would vouch for a moment that has passed.
+        _request("deadman", self._url, None)
+        return True
+
+
+def _request(name: str, url: str, body: object) -> bool:
+    """False if another try could help. Nothing that is logged holds any part of the URL."""
+    import json
+
+    _thread.sending = True
+    try:
+        options: dict[str, Any] = {"timeout": HTTP_SECONDS}
+        if body is not None:
+            options |= {
+                "content": json.dumps(body),
+                "headers": {"Content-Type": "application/json"},
+            }
+        with _httpx().stream("GET" if body is None else "POST", url, **options) as response:
+            status = response.status_code
+    except Exception as error:
+        problem, final = type(error).__name__, False
+    else:
+        if 200 <= status < 300:
+            return True
+        problem, final = f"HTTP {status}", status < 500 and status not in (408, 429)
+    advice = ". Check its URL" if final else ""
+    event("alert_failed", f"the {name} failed: {problem}{advice}", logging.WARNING, to=name)
+    return final
+
+
+@functools.cache
+def _httpx() -> Any:
+    import httpx
+
+    # httpx logs each URL. The application's own requests are logged as before.
+    for name in HTTP_LOGGERS:
+        logging.getLogger(name).addFilter(lambda _: not getattr(_thread, "sending", False))
+    return httpx
