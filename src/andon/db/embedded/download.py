@@ -35,5 +35,8 @@ if __name__ == "__main__":
     except Exception as error:
         print(error, file=sys.stderr, flush=True)
         os._exit(1)
+    if sys.stderr.isatty():
+        # The progress bar leaves the cursor on its last line.
+        print(file=sys.stderr, flush=True)
     # Rattler's threads may still call into an interpreter that is shutting down.
     os._exit(0)
