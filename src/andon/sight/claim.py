@@ -1,0 +1,121 @@
+"""What a claim and a completion do to a row: declared with `claim=`, or else inferred."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from andon.errors import UsageError
+from andon.sight import logic
+from andon.sight.case import Case
+from andon.sight.catalog import Column
+from andon.sight.syntax import (
+    ROW,
+    Tokens,
+    columns_of,
+    literal,
+    on_row,
+    split,
+    strings,
+    tokens,
+    unquoted,
+)
+
+WAITING = ("pending", "queued", "enqueued", "todo", "ready", "available", "new")
+RUNNING = (
+    *("running", "processing", "in_progress", "inprogress", "doing", "executing", "picked"),
+    *("claimed", "started", "working", "active", "reserved", "leased", "taken", "in_flight"),
+)
+FINISHED = ("done", "completed", "complete", "succeeded", "success", "successful", "finished")
+SET_ASIDE = ("failed", "error", "dead", "cancelled", "canceled", "archived", "deleted", "draft")
+
+STATUS_COLUMN = re.compile(r"(?i)status|state")
+# Columns that a claim is likely to set.
+CLAIM_COLUMN = re.compile(r"(?i)(?<!b)lock|claim|start|worker|pick|lease|taken|reserv|attempt")
+TAKEN_BY_TYPE = {"D": "now()", "S": "'andon'", "N": "1", "B": "true"}
+
+
+@dataclass
+class Claim:
+    status: Column | None = None
+    waiting: Sequence[str] = ()
+    taken: dict[str, Tokens] = field(default_factory=dict)
+    finished: dict[str, Tokens] = field(default_factory=dict)
+    declared: bool = False
+    guessed: bool = False
+
+    def sure_of(self, condition: Tokens) -> bool:
+        """False if the condition names a status that may be the true one of a running job."""
+        if not (self.guessed and self.status):
+            return True
+        known = {*WAITING, *FINISHED, *SET_ASIDE, *(each.lower() for each in self.waiting)}
+        return all(value.lower() in known for value in _compared(condition, self.status))
+
+
+def _compared(condition: Tokens, column: Column) -> list[str]:
+    return [
+        value
+        for leaf in logic.leaves(logic.parse(condition))
+        if columns_of(leaf.words) == {column.name}
+        for value in [*strings(leaf.words), *filter(str.isdigit, leaf.words)]
+    ]
+
+
+def _typed(value: Tokens, column: Column) -> Tokens:
+    return ("(", "(", *value, ")", "::", *tokens(column.type), ")")
+
+
+def infer(case: Case, mentioned: Sequence[str]) -> Claim:
+    """`mentioned` are the string constants of the table's policies, triggers and constraints."""
+    claim = Claim()
+    columns = case.relation.column
+    wanted = case.wanted or ("true",)
+    tree = logic.parse(wanted)
+    for leaf in logic.leaves(tree):
+        name = next(iter(columns_of(leaf.words)), "")
+        column = columns.get(name)
+        if not column or column.category not in "SEN" or leaf.operator != "=" or claim.status:
+            continue
+        values = _compared(wanted, column)
+        if values and (STATUS_COLUMN.search(name) or values[0].lower() in WAITING):
+            claim.status, claim.waiting = column, values
+    if status := claim.status:
+        known = status.labels or [*(case.brief.statuses or ()), *mentioned]
+        spelled = {each.lower(): each for each in known if each not in claim.waiting}
+        running = next((spelled[each] for each in RUNNING if each in spelled), None)
+        finished = next((spelled[each] for each in FINISHED if each in spelled), None)
+        claim.guessed = running is None
+        if status.labels:
+            running = running or next(iter(spelled.values()), None)
+        elif status.category == "N":
+            running = next(str(each) for each in range(1, 1000) if str(each) not in claim.waiting)
+        else:
+            running, finished = running or "running", finished or "done"
+        for values_set, value in ((claim.taken, running), (claim.finished, finished)):
+            if value is not None:
+                values_set[status.name] = _typed((literal(value),), status)
+    for factor in logic.factors(tree):
+        for leaf in logic.leaves(factor):
+            column = columns.get(leaf.words[2]) if leaf.words[:2] == (ROW, ".") else None
+            marks = leaf.operator == "null" or len(leaf.words) == 3
+            if column and marks and CLAIM_COLUMN.search(column.name):
+                value = "gen_random_uuid()" if column.type == "uuid" else None
+                if value := TAKEN_BY_TYPE.get(column.category, value):
+                    claim.taken[column.name] = _typed(tokens(value), column)
+    if case.brief.claim:
+        claim.taken, claim.declared, claim.guessed = _assignments(case), True, False
+    return claim
+
+
+def _assignments(case: Case) -> dict[str, Tokens]:
+    relation = case.relation
+    by_bare_name = {unquoted(column.name): column for column in relation.columns}
+    taken = {}
+    for part in split(tokens(case.brief.claim or ""), ","):
+        column = by_bare_name.get(unquoted(part[0])) if len(part) > 2 else None
+        if not column or part[1] != "=":
+            raise UsageError(
+                f"claim must set columns of {relation.name}, as in \"status = 'running'\". "
+                f"It is: {case.brief.claim}"
+            )
+        taken[column.name] = _typed(on_row(part[2:], relation.alias, relation.column), column)
+    return taken

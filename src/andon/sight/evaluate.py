@@ -1,0 +1,105 @@
+"""Asking PostgreSQL what the parts of a condition that need no row come to, on this connection."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from andon.db.ops import Op
+from andon.errors import DatabaseError
+from andon.sight import logic
+from andon.sight.catalog import Relation
+from andon.sight.logic import ANYTHING, FALSE, NULL, TRUE, Leaf, Node
+from andon.sight.session import Session, sql
+from andon.sight.syntax import ROW, Tokens, columns_of, conjuncts, joined, split, text
+
+MOST_VALUES = 200
+# A plan refers to its subqueries by number, and a random value proves nothing of the next one.
+UNREPEATABLE = {"SubPlan", "InitPlan", "random", "gen_random_uuid", "nextval"}
+
+
+def repeatable(words: Tokens) -> bool:
+    return not any(word in UNREPEATABLE or word[0] == "$" for word in words)
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Something that a row must pass."""
+
+    words: Tokens
+    # Picks out the parts that another role evaluates, so that our own answer would not count.
+    foreign: Callable[[Tokens], bool] = lambda _: False
+
+
+class Solver:
+    def __init__(self, session: Session, relation: Relation) -> None:
+        self._session = session
+        self._never_null = [(ROW, ".", each.name) for each in relation.columns if each.not_null]
+        self._collated = {each.name for each in relation.columns if each.own_collation}
+
+    def possible(self, *conditions: Node) -> bool:
+        return logic.possible(conditions, self._never_null)
+
+    def trees(self, conditions: Sequence[Condition]) -> Op[list[Node]]:
+        """Only trees from one call may be used together, since they share an order of values."""
+        trees = [logic.parse(condition.words) for condition in conditions]
+        compared: dict[Tokens, list[Leaf]] = defaultdict(list)
+        asked: dict[Tokens, list[Leaf]] = defaultdict(list)
+        for condition, tree in zip(conditions, trees, strict=True):
+            for leaf in logic.leaves(tree):
+                if leaf.truth != ANYTHING or leaf.ranks is not None:
+                    continue
+                if not repeatable(leaf.words) or condition.foreign(leaf.words):
+                    # It shares its variable with no leaf that merely looks the same.
+                    leaf.words += (str(id(leaf)),)
+                elif ROW not in leaf.words:
+                    asked[leaf.words].append(leaf)
+                elif leaf.value and not columns_of(leaf.term) & self._collated:
+                    compared[leaf.term].append(leaf)
+                elif relaxed := _without_the_row(leaf.words):
+                    asked[relaxed].append(leaf)
+        for question, group in asked.items():
+            yield from self._answer(question, group)
+        for group in compared.values():
+            yield from self._rank(group)
+        return trees
+
+    def _answer(self, question: Tokens, group: list[Leaf]) -> Op[None]:
+        rows = yield from self._session.attempt(
+            self._session.fetch(f"SELECT ({text(question)})::boolean")
+        )
+        if not isinstance(rows, DatabaseError):
+            truth = {True: TRUE, False: FALSE, None: NULL}[rows[0][0]]
+            for leaf in group:
+                if leaf.words == question or truth == FALSE:
+                    leaf.truth = truth
+
+    def _rank(self, group: list[Leaf]) -> Op[None]:
+        sources = list(dict.fromkeys((leaf.quantifier, leaf.value) for leaf in group))
+        selects = []
+        for number, (quantifier, words) in enumerate(sources):
+            value = text(words)
+            if quantifier == "in":
+                selects.append(f"SELECT {number}, * FROM {value} AS members")
+            elif quantifier:
+                selects.append(f"SELECT {number}, unnest({value})")
+                selects.append(f"SELECT {number}, NULL WHERE {value} IS NULL")
+            else:
+                selects.append(f"SELECT {number}, {value}")
+        statement = sql("ranks", values=" UNION ALL ".join(selects), limit=MOST_VALUES)
+        rows = yield from self._session.attempt(self._session.fetch(statement))
+        if isinstance(rows, DatabaseError) or len(rows) == MOST_VALUES:
+            return
+        for leaf in group:
+            number = sources.index((leaf.quantifier, leaf.value))
+            leaf.ranks = [rank for source, rank in rows if source == number]
+
+
+def _without_the_row(words: Tokens) -> Tokens | None:
+    """An EXISTS without its tests of our row. If that finds nothing, neither does the original."""
+    if words[:3] != ("EXISTS", "(", "SELECT"):
+        return None
+    head, *rest = split(words[2:-1], "where")
+    if len(rest) != 1 or ROW in head or {"GROUP", "HAVING", "UNION", "EXCEPT"} & set(words):
+        return None
+    kept = [part for part in conjuncts(rest[0]) if ROW not in part]
+    return ("EXISTS", "(", *head, "WHERE", *joined("AND", kept), ")")

@@ -1,0 +1,128 @@
+"""The conditions that a due row must pass on its way through claim and completion."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from andon.sight import remedy
+from andon.sight.case import Case
+from andon.sight.catalog import Policy
+from andon.sight.claim import Claim
+from andon.sight.evaluate import Condition
+from andon.sight.route import Layer
+from andon.sight.syntax import Tokens, joined, substitute
+
+TRUE: Tokens = ("true",)
+
+
+@dataclass(frozen=True, eq=False)
+class Gate:
+    layer: Layer
+    condition: Condition
+    # see, claim or complete
+    step: str
+    what: str
+    # Whether failing it shows blindness, or only casts doubt.
+    sure: bool = True
+    # For a policy: the command that it governs, and the policy itself if it is restrictive.
+    command: str = ""
+    restrictive: Policy | None = None
+    # For anything else.
+    fix: str = ""
+    trigger: bool = False
+
+
+def needed(writes: Sequence[str], granted: Sequence[str]) -> list[str]:
+    """FOR UPDATE is bound by UPDATE policies, even in a worker that goes on to DELETE."""
+    locks = ["update"] if writes and "update" in granted else []
+    return list(dict.fromkeys(["select", *locks, *writes]))
+
+
+def of_view(layer: Layer) -> Iterator[Gate]:
+    if layer.where:
+        view = layer.relation
+        shown = " ".join((view.definition or "").partition("WHERE")[2].split()).rstrip(";")
+        fix = f"Widen view {view.name}. If the worker is meant to get just those rows, declare only."
+        what = f"view {view.name} needs {shown}"
+        yield Gate(layer, layer.condition(layer.where), "see", what, fix=remedy.advice(fix))
+
+
+def of_policies(case: Case, layer: Layer, claim: Claim) -> Iterator[Gate]:
+    if not layer.relation.filtered:
+        return
+    writes = case.writes
+    claims = "update" in writes and bool(claim.taken)
+
+    def using(policy: Policy) -> str | None:
+        return policy.using
+
+    def check(policy: Policy) -> str | None:
+        return policy.check or policy.using
+
+    for command in needed(writes, layer.relation.granted):
+        step = "see" if command == "select" else "claim"
+        if command == "delete" and "update" in writes:
+            yield from _policies(layer, command, using, "complete", claim)
+        else:
+            yield from _policies(layer, command, using, step, None)
+    if "update" in writes:
+        yield from _policies(layer, "update", check, "claim", claim)
+    if claims:
+        yield from _policies(layer, "select", using, "complete", claim)
+        if "delete" not in writes:
+            yield from _policies(layer, "update", using, "complete", claim)
+
+
+def _policies(
+    layer: Layer,
+    command: str,
+    clause: Callable[[Policy], str | None],
+    step: str,
+    claim: Claim | None,
+) -> Iterator[Gate]:
+    """With a `claim`, for the row as that leaves it."""
+    relation = layer.relation
+    found = {each: printed for each in relation.policies if (printed := clause(each))}
+    found = {policy: printed for policy, printed in found.items() if policy.covers(command)}
+    permissive = [policy for policy in found if policy.permissive]
+    for group in (permissive, *([policy] for policy in found if not policy.permissive)):
+        if any(found[policy] == "true" for policy in group):
+            continue
+        before = joined("OR", [layer.read(found[policy]) for policy in group])
+        words = substitute(before, claim.taken) if claim else before
+        kind = "policy" if group is permissive else "restrictive policy"
+        needs = (f"{kind} {each.name} needs {' '.join(found[each].split())}" for each in group)
+        what = ", or ".join(needs) or f"row-level security is on, with no {command.upper()} policy"
+        what += f" on {relation.name}" if layer.reason and not group else ""
+        what += "" if group else " for this role"
+        what += " of a job that has been claimed" if words != before else ""
+        yield Gate(
+            layer,
+            layer.condition(words),
+            step,
+            what,
+            sure=not claim or claim.sure_of(before),
+            command=command,
+            restrictive=None if group is permissive else group[0],
+        )
+
+
+def cure(case: Case, gates: Sequence[Gate]) -> str:
+    """One fix for all these gates, so that a worker is not cured of one only to meet the next."""
+    parts = [gate.fix for gate in gates]
+    for layer in {id(gate.layer): gate.layer for gate in gates if gate.command}.values():
+        relation, role = layer.relation, layer.relation.bare_role
+        if role in remedy.SHARED_ROLES:
+            return remedy.wrong_key(role)
+        own = [gate for gate in gates if gate.layer is layer and gate.command]
+        # `only` speaks of the columns at the top, which a view may have renamed.
+        rows = (case.brief.only if relation.oid == case.relation.oid else None) or "true"
+        commands = dict.fromkeys(gate.command for gate in own if not gate.restrictive)
+        taken = [policy.name for policy in relation.policies]
+        parts.append(remedy.allow(role, relation.name, commands, rows, taken))
+        parts += [
+            remedy.exempt(layer.caller, relation.name, gate.restrictive, rows)
+            for gate in own
+            if gate.restrictive
+        ]
+        parts.append(remedy.bypass(role))
+    return remedy.lines(*dict.fromkeys(parts))

@@ -1,0 +1,246 @@
+"""Counting the rows that this connection cannot see.
+
+EXPLAIN ANALYZE says how many rows a scan removed, and needs no privilege beyond SELECT. A policy
+may also hide rows by way of an index or a partition, where nothing counts them, so every plan is
+checked to have read all the rows in question.
+"""
+
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from enum import Enum, auto
+
+from andon.db.ops import Op
+from andon.sight import logic
+from andon.sight.case import Case
+from andon.sight.catalog import Relation
+from andon.sight.evaluate import repeatable
+from andon.sight.logic import Join, Leaf, Node, Not
+from andon.sight.session import Plan, nodes, sql
+from andon.sight.syntax import ROW, Tokens, conjuncts, strings, text, tokens
+
+MEASURE = "ANALYZE, TIMING off"
+EVERY_ROW = ("max_parallel_workers_per_gather = 0", "enable_partition_pruning = off")
+EVERY_ROW_OF_A_VIEW = tuple(
+    f"enable_{method} = off"
+    for method in ("indexscan", "indexonlyscan", "bitmapscan", "mergejoin", "nestloop")
+)
+MOST_PROBES = 12
+MOST_VISIBLE = 1000
+
+
+class Hidden(Enum):
+    NONE = auto()
+    DUE = auto()
+    # Some rows are hidden, and whether any of them is due cannot be told.
+    SOME = auto()
+    # The same, because the policy tests only flags, which PostgreSQL puts before any test of ours.
+    FLAGGED = auto()
+
+
+def _set(case: Case, *settings: str) -> Op[None]:
+    yield from case.session.send(*(f"SET LOCAL {each}" for each in settings))
+
+
+def _bare(words: Tokens) -> Tokens:
+    """A condition without its qualifiers, so that it reads the same in any plan."""
+    return tuple(
+        word
+        for index, word in enumerate(words)
+        if word != "." and words[index + 1 : index + 2] != (".",)
+    )
+
+
+def _tests(plan: Plan, *keys: str) -> list[Tokens]:
+    return [_bare(part) for key in keys if key in plan for part in conjuncts(tokens(plan[key]))]
+
+
+def _scans(plan: Plan) -> list[Plan]:
+    return [node for node in nodes(plan) if "Relation Name" in node]
+
+
+def _removed(plan: Plan, table: Relation) -> float:
+    scans = _scans(plan)
+    if any("Join Type" in node for node in nodes(plan)):
+        scans = [scan for scan in scans if scan["Relation Name"] == table.bare_name]
+    if not scans or not all(scan["Actual Loops"] for scan in scans):
+        return math.inf
+    read = sum(scan["Actual Rows"] + scan.get("Rows Removed by Filter", 0) for scan in scans)
+    return float(read - plan["Actual Rows"])
+
+
+def find(case: Case, table: Relation, wanted: Node | None) -> Op[Hidden]:
+    """`table` is the one that holds the rows, and `wanted` is `case.wanted`, evaluated."""
+    if table.kind == "p" and len(table.family) == 1:
+        return Hidden.NONE
+    yield from _set(case, *EVERY_ROW)
+    indexed = yield from _by_index(case, table)
+    yield from case.session.undo()
+    if indexed in (Hidden.NONE, Hidden.DUE):
+        return indexed
+    is_table = case.relation.is_table
+    yield from _set(case, *EVERY_ROW, *(() if is_table else EVERY_ROW_OF_A_VIEW))
+    # A sample of everything is the one scan that no index can serve.
+    source = f"{case.target} AS {ROW}" + (" TABLESAMPLE SYSTEM (100)" if is_table else "")
+    plan = yield from case.session.explain(MEASURE, f"SELECT FROM {source}")
+    removed = _removed(plan, table)
+    if not removed:
+        found = Hidden.NONE
+    elif case.brief.wanted == "true" or not any(scan["Actual Loops"] for scan in _scans(plan)):
+        found = Hidden.DUE
+    elif wanted and case.relation.addressable:
+        found = yield from _by_tripwire(case, source, wanted, plan)
+    else:
+        found = Hidden.SOME
+    yield from case.session.undo()
+    return found
+
+
+def _by_index(case: Case, table: Relation) -> Op[Hidden | None]:
+    """Count among the rows that an index finds for `due`, which is quick on any size of table."""
+    every = conjuncts(case.wanted or ("true",))
+    ours = [part for part in every if ROW in part and repeatable(part)]
+    yield from _set(case, "enable_seqscan = off", "enable_bitmapscan = off")
+    # First to see which of our tests the index takes on, since the others remove rows too.
+    for options in ("SUMMARY off", "SUMMARY off", MEASURE):
+        if not ours:
+            return None
+        where = " AND ".join(f"({text(part)})" for part in ours)
+        plan = yield from case.session.explain(
+            options, f"SELECT FROM {case.target} AS {ROW} WHERE {where}"
+        )
+        scans = _scans(plan)
+        known = [_bare(part) for part in ours]
+        if not scans or not all(
+            "Index Name" in scan and set(_tests(scan, "Index Cond")) <= set(known) for scan in scans
+        ):
+            return None
+        filters = [test for node in nodes(plan) for test in _tests(node, "Filter")]
+        left = [part for part in ours if _bare(part) not in filters]
+        if options == MEASURE and left != ours:
+            return None
+        ours = left
+    # A partial index may have been chosen for what a policy promises.
+    names = [scan["Index Name"] for scan in scans]
+    words = {word for part in known for word in (*part, *strings(part))}
+    for (predicate,) in (yield from case.session.fetch(sql("index_predicates"), table.family, names)):
+        printed = tokens(predicate)
+        if not {word for word in printed if word in table.column} <= words or any(
+            test not in known and not _widens(test, known) for test in conjuncts(printed)
+        ):
+            return None
+    if not _removed(plan, table):
+        return Hidden.NONE
+    # Through a view our tests may be spelled otherwise, and pass for the view's own.
+    return Hidden.DUE if ours == every and case.relation.is_table else Hidden.SOME
+
+
+def _widens(predicate: Tokens, ours: Sequence[Tokens]) -> bool:
+    """As `status IN ('todo', 'doing')` does `status = 'todo'`."""
+    return "ANY" in predicate and any(
+        "=" in test
+        and test[: test.index("=")] == predicate[: predicate.index("ANY") - 1]
+        and set() < set(strings(test)) <= set(strings(predicate))
+        for test in ours
+    )
+
+
+def _cheap(case: Case, node: Node) -> list[str] | None:
+    """Alternatives, each as cheap as a test can be, of which one holds just when `node` does."""
+    if isinstance(node, Join) and not node.every:
+        parts = [_cheap(case, part) for part in node.parts]
+        return None if None in parts else [each for part in parts for each in part or ()]
+    leaf = node.part if isinstance(node, Not) else node
+    if not isinstance(leaf, Leaf):
+        return None
+    term = tuple(word for word in leaf.term or leaf.words if word not in "()")
+    column = case.relation.column.get(term[2]) if term[:2] == (ROW, ".") else None
+    if not column or term[3:] not in ((), ("::", "text")):
+        return None
+    if leaf.operator in ("", "null"):
+        return [f"{'' if leaf is node else 'NOT'} ({text(leaf.words)})"]
+    # PostgreSQL does not count the comparison of enums as leakproof.
+    if leaf is not node or leaf.ranks is None or column.labels or leaf.operator == "distinct":
+        return None
+    values = [text(leaf.value)]
+    if leaf.quantifier == "any":
+        values = [f"unnest({values[0]}) OFFSET {at} LIMIT 1" for at in range(len(leaf.ranks))]
+    elif leaf.quantifier:
+        return None
+    return [f"{text(leaf.term)} {leaf.operator} ANY (ARRAY[(SELECT {each})])" for each in values]
+
+
+def _by_tripwire(case: Case, source: str, wanted: Node, unfiltered: Plan) -> Op[Hidden]:
+    """Find out whether a hidden row is due, with no index.
+
+    PostgreSQL runs a scan's cheapest leakproof tests first, even before a policy, and runs a
+    subquery only when a row needs its value. So a subquery placed after our tests and before the
+    policy shows whether any row got that far. The visible rows are turned away just before it.
+    """
+    choices = [_cheap(case, factor) for factor in logic.factors(wanted)]
+    usable = sorted(filter(None, choices), key=len)
+    while math.prod(map(len, usable)) > MOST_PROBES:
+        usable.pop()
+    if not usable:
+        return Hidden.SOME
+    policy = {_unnumbered(test) for scan in _scans(unfiltered) for test in _tests(scan, "Filter")}
+    found = Hidden.NONE
+    for tests in itertools.product(*usable):
+        result = yield from _probe(case, source, " AND ".join(tests), policy)
+        if result is Hidden.DUE and len(usable) == len(choices):
+            return result
+        if result is not Hidden.NONE:
+            found = Hidden.SOME if result is Hidden.DUE else result
+    return found
+
+
+def _unnumbered(test: Tokens) -> str:
+    return re.sub(r"(\$|Plan )\d+", r"\1", text(test))
+
+
+def _probe(case: Case, source: str, where: str, policy: set[str]) -> Op[Hidden]:
+    # A job that arrives between the two statements trips the wire, and shows in the result.
+    for _ in range(3):
+        visible = yield from case.session.fetch(
+            f"SELECT ctid::text FROM {case.target} AS {ROW} WHERE {where} LIMIT {MOST_VISIBLE}"
+        )
+        # Each partition has addresses of its own.
+        if len(visible) == MOST_VISIBLE or (visible and len(case.relation.family) > 1):
+            break
+        others = "".join(f""" AND ctid <> ALL ('{{"{row[0]}"}}')""" for row in visible)
+        tripwire = "ctid <> ALL (ARRAY[(SELECT '(0,0)'::tid FROM generate_series(1, 1) tripwire)])"
+        plan = yield from case.session.explain(
+            MEASURE, f"SELECT FROM {source} WHERE {where}{others} AND {tripwire}"
+        )
+        if plan["Actual Rows"]:
+            continue
+        wires = [node for node in nodes(plan, subplans=True) if node.get("Alias") == "tripwire"]
+        behind = []
+        for scan in _scans(plan):
+            tests = _tests(scan, "Filter")
+            ours = [at for at, test in enumerate(tests) if test[:3] == ("ctid", "<>", "ALL")]
+            behind.append({_unnumbered(test) for test in tests[max(ours, default=0) + 1 :]})
+        if not wires or not behind:
+            break
+        if any(wire["Actual Loops"] for wire in wires):
+            return Hidden.DUE if all(tests <= policy for tests in behind) else Hidden.SOME
+        return Hidden.NONE if all(policy <= tests for tests in behind) else Hidden.FLAGGED
+    return Hidden.SOME
+
+
+def last_page(case: Case) -> Op[int]:
+    [(pages,)] = yield from case.session.fetch(sql("pages"), [case.relation.oid])
+    return max(int(pages) - 1, 0)
+
+
+def since(case: Case, page: int) -> Op[float | None]:
+    """How many rows are hidden in the pages from this one on, where new jobs usually land."""
+    if not case.relation.addressable or len(case.relation.family) > 1:
+        return None
+    yield from _set(case, *EVERY_ROW, "enable_seqscan = off", *EVERY_ROW_OF_A_VIEW[:3])
+    plan = yield from case.session.explain(
+        MEASURE, f"SELECT FROM {case.target} WHERE ctid >= '({page},0)'"
+    )
+    yield from case.session.undo()
+    return _removed(plan, case.relation)

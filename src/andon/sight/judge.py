@@ -1,0 +1,203 @@
+"""Do the due rows get through their gates? By logic where that settles it, else by the rows."""
+
+import re
+import time
+from collections.abc import Sequence
+
+from andon.db.ops import Op
+from andon.errors import DatabaseError
+from andon.sight import catalog, hidden, logic, remedy
+from andon.sight.case import Case, Census, worst
+from andon.sight.catalog import Relation
+from andon.sight.evaluate import Condition, Solver
+from andon.sight.gates import Gate, cure
+from andon.sight.hidden import Hidden
+from andon.sight.logic import ANYTHING, NULL, Node
+from andon.sight.session import TIMED_OUT, sql
+from andon.sight.syntax import ROW, columns_of, text
+from andon.sight.verdict import Verdict
+
+# A count that takes longer than this is followed by a rest of so many times its length.
+CHEAP_SECONDS = 0.05
+REST = 10
+DECLARE_CLAIM = """If a claim is not as assumed, declare it: claim="status = 'busy'" (--claim)."""
+
+
+class Judge:
+    def __init__(self, case: Case, gates: Sequence[Gate], table: Relation, *, sees: bool) -> None:
+        """`sees` is false if this role's own view of the rows says nothing about the gates."""
+        self._case = case
+        self._table = table
+        self._sees = sees
+        self._gates = list(gates)
+        self._trees: dict[Gate, Node] = {}
+        self._wanted: Node | None = None
+
+    def verdict(self) -> Op[Verdict | None]:
+        case = self._case
+        solver = Solver(case.session, case.relation)
+        conditions = [Condition(case.wanted or ("true",)), *(g.condition for g in self._gates)]
+        wanted, *trees = yield from solver.trees(conditions)
+        self._wanted = wanted if case.wanted else None
+        if not solver.possible(wanted):
+            return self._nothing_wanted()
+        self._trees = {
+            gate: tree
+            for gate, tree in zip(self._gates, trees, strict=True)
+            if solver.possible(wanted, logic.fails(tree))
+        }
+        sure = {gate: tree for gate, tree in self._trees.items() if gate.sure}
+        for gate, tree in sure.items():
+            if not solver.possible(wanted, tree):
+                return (yield from self._found([gate], "none"))
+        if not solver.possible(wanted, *sure.values()):
+            return (yield from self._found(list(sure), "none"))
+        doubts = [gate for gate, tree in self._trees.items() if not solver.possible(wanted, tree)]
+        return worst((yield from self._rationed()), self._doubt(doubts) if doubts else None)
+
+    def _nothing_wanted(self) -> Verdict | None:
+        if self._case.wanted and ROW not in self._case.wanted and len(self._case.wanted) == 1:
+            return None
+        return self._case.blind(
+            f"no row can satisfy {self._case.brief.wanted} on this connection",
+            remedy.advice("Set what that condition reads, in the transaction of the poll."),
+        )
+
+    def _rationed(self) -> Op[Verdict | None]:
+        case = self._case
+        if not self._trees:
+            return None
+        if not self._sees:
+            return self._doubt(list(self._trees))
+        tests = [gate.condition.words for gate in self._trees]
+        subject = (case.environment.database, case.environment.role, case.relation.oid, tests)
+        last, began = case.memory.census, time.monotonic()
+        if last and last.subject == subject and began < last.next_at:
+            if last.verdict or last.hidden_there == (yield from hidden.since(case, last.from_page)):
+                return last.verdict
+            return self._doubt(list(self._trees), "new rows are hidden since the last count")
+        page = yield from hidden.last_page(case)
+        verdict = yield from self._by_rows()
+        if (took := time.monotonic() - began) > CHEAP_SECONDS:
+            there = yield from hidden.since(case, page)
+            # A slow network or a busy machine is no reason to rest.
+            [(pages,)] = yield from case.session.fetch(sql("pages"), self._table.family)
+            rest = took * REST if pages > 100 else 0
+            case.memory.census = Census(subject, time.monotonic() + rest, verdict, page, there)
+        return verdict
+
+    def _by_rows(self) -> Op[Verdict | None]:
+        # What a function's owner cannot see, we can test on the rows that we see ourselves.
+        unseen = [gate for gate in self._trees if gate.step == "see" and not gate.layer.function]
+        passed = {gate.condition.words for gate in unseen}
+        verdict = (yield from self._count(unseen)) if unseen else None
+        for gate in self._trees:
+            if gate.condition.words not in passed:
+                passed.add(gate.condition.words)
+                verdict = worst(verdict, (yield from self._test(gate)))
+        return verdict
+
+    def _count(self, gates: Sequence[Gate]) -> Op[Verdict | None]:
+        case = self._case
+        found = yield from case.session.attempt(hidden.find(case, self._table, self._wanted))
+        if isinstance(found, DatabaseError):
+            return (yield from self._failed(gates, found))
+        if found is Hidden.NONE:
+            return None
+        if found is Hidden.DUE:
+            return (yield from self._found(gates, "some"))
+        tested = {name for gate in gates for name in columns_of(gate.condition.words)}
+        unrelated = case.wanted is not None and not tested & columns_of(case.wanted)
+        if unrelated and found is Hidden.FLAGGED:
+            # In a table that keeps its history, what is flagged may well be only history.
+            unrelated = not (
+                yield from case.session.fetch(
+                    f"SELECT FROM {case.target} WHERE ({case.brief.wanted}) IS NOT TRUE LIMIT 1"
+                )
+            )
+        if unrelated:
+            return (yield from self._found(gates, "kind"))
+        return self._doubt(gates, "rows are hidden, and some of them may be due")
+
+    def _test(self, gate: Gate) -> Op[Verdict | None]:
+        case, words = self._case, gate.condition.words
+        if any(gate.condition.foreign(leaf.words) for leaf in logic.leaves(self._trees[gate])):
+            return self._doubt([gate])
+        columns = ", ".join(name for name in columns_of(words) if name != "*")
+        failing = yield from case.session.attempt(
+            case.session.fetch(
+                f"SELECT FROM (SELECT {columns} FROM {case.target} WHERE {case.brief.wanted} "
+                f"OFFSET 0) AS {ROW} WHERE ({text(words)}) IS NOT TRUE LIMIT 1"
+            )
+        )
+        if isinstance(failing, DatabaseError):
+            beyond_us = gate.trigger or failing.sqlstate in ("42703", "42P01", "42883", "42501")
+            return self._doubt([gate]) if beyond_us else (yield from self._failed([gate], failing))
+        if not failing:
+            return None
+        return (yield from self._found([gate], "some")) if gate.sure else self._doubt([gate])
+
+    def _failed(self, gates: Sequence[Gate], error: DatabaseError) -> Op[Verdict]:
+        if error.sqlstate == TIMED_OUT:
+            took = f"counting the hidden rows took over {self._case.brief.timeout:g} s"
+            return self._doubt(gates, f"{took}, which an index on the due columns would cure")
+        return (yield from self._found(gates, "none", f", which fails: {error}"))
+
+    def _who(self, gate: Gate) -> str:
+        layer = gate.layer
+        if not gate.command:
+            return f'role "{layer.caller}"'
+        return f'role "{layer.relation.bare_role}"' + (f", {layer.reason}," if layer.reason else "")
+
+    def _doubt(self, gates: Sequence[Gate], why: str = "") -> Verdict:
+        gate = gates[0]
+        cause = f"{self._who(gate)} may be unable to {gate.step} jobs of {self._case.relation.name}"
+        cause += f": {'; '.join(dict.fromkeys(each.what for each in gates))}"
+        hint = "" if gate.sure or gate.trigger else remedy.advice(DECLARE_CLAIM)
+        fix = remedy.lines(cure(self._case, [g for g in self._trees if not g.trigger] or gates), hint)
+        return self._case.unproven(cause + (f"; {why}" if why else ""), fix)
+
+    def _found(self, gates: Sequence[Gate], extent: str, note: str = "") -> Op[Verdict]:
+        case, gate = self._case, gates[0]
+        reach = {
+            "none": f"can {gate.step} none of the jobs in {case.relation.name}",
+            "some": f"cannot {gate.step} some due jobs in {case.relation.name}",
+            "kind": f"cannot see some rows of {case.relation.name}, and would miss any that is due",
+        }
+        whats = dict.fromkeys(each.what for each in gates)
+        if gate.command and not note and extent == "none":
+            note = _null_here(self._trees[gate])
+        cause = f"{self._who(gate)} {reach[extent]}: {'; '.join(whats)}{note}"
+        if gate.command and (yield from self._role_left_behind(gate)):
+            login = case.environment.login
+            cause += f'. The connection logged in as "{login}", and a SET ROLE is in force'
+            where = "Run this on the worker's connection, and change that SET ROLE to SET LOCAL ROLE."
+            return case.blind(cause, remedy.lines(remedy.advice(where), "SET ROLE NONE;"))
+        curable = [each for each in self._trees if each in gates or not each.trigger]
+        return case.blind(cause, remedy.lines(cure(case, curable), _hints(case, gates, extent)))
+
+    def _role_left_behind(self, gate: Gate) -> Op[bool]:
+        environment = self._case.environment
+        if environment.role == environment.login or self._case.brief.auditing or gate.layer.reason:
+            return False
+        [own] = yield from catalog.relations([gate.layer.relation.oid], environment.login)
+        allowed = any(each.applies and each.using == "true" for each in own.policies)
+        return own.exemption != "superuser" and bool(own.exemption or allowed)
+
+
+def _null_here(tree: Node) -> str:
+    nulls = [leaf.truth == NULL or leaf.ranks == [None] for leaf in logic.leaves(tree)]
+    settled = [leaf.truth != ANYTHING for leaf in logic.leaves(tree)]
+    if any(nulls):
+        return ", which comes to NULL on this connection"
+    words = {word for leaf in logic.leaves(tree) for word in leaf.words}
+    return ", which is false on this connection" if all(settled) and words != {"false"} else ""
+
+
+def _hints(case: Case, gates: Sequence[Gate], extent: str) -> str:
+    whats = " ".join(gate.what for gate in gates)
+    settings = ", ".join(dict.fromkeys(re.findall(r"current_setting\('([^']+)'", whats)))
+    hints = [f"Or set {settings} inside the transaction of each poll."] if settings else []
+    if extent != "none" and gates[0].command and not case.brief.only:
+        hints.append("If this worker is meant to get just those rows, declare them with only.")
+    return remedy.advice("\n".join(hints))

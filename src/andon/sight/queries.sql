@@ -1,0 +1,249 @@
+-- Sight's statements. {{Braces}} take names and conditions, which cannot be parameters.
+
+-- name: environment
+SELECT current_user::text, session_user::text, current_database()::text, pg_is_in_recovery(),
+    current_setting('transaction_read_only')::boolean, current_setting('transaction_isolation'),
+    now()::text, extract(epoch FROM statement_timestamp() - now())::float8,
+    current_setting('server_version_num')::int, current_setting('search_path');
+
+-- name: resolve
+SELECT to_regclass($1::text)::oid::bigint;
+
+-- name: named
+-- For names that to_regclass misses: spelled in mixed case, or in a schema closed to the role.
+SELECT c.oid::bigint, format('%I.%I', nspname, relname),
+    relname = $2::text AND (nspname = $1::text OR $1::text = '' AND pg_table_is_visible(c.oid))
+FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+WHERE lower(relname) = lower($2::text) AND relkind IN ('r', 'p', 'v', 'm', 'f');
+
+-- name: all_tables
+SELECT c.oid::bigint
+FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+WHERE relkind IN ('r', 'p') AND NOT relispartition AND relpersistence <> 't'
+    AND nspname NOT IN ('pg_catalog', 'information_schema');
+
+-- name: relations
+SELECT json_build_object(
+    'oid', c.oid::bigint, 'name', format('%I.%I', nspname, relname), 'alias', quote_ident(relname),
+    'bare_schema', nspname, 'bare_name', relname, 'kind', relkind,
+    'temporary', relpersistence = 't', 'partition', relispartition,
+    'bare_owner', pg_get_userbyid(relowner), 'role', quote_ident(rolname), 'bare_role', rolname,
+    'secured', relrowsecurity,
+    'exemption', CASE
+        WHEN rolsuper THEN 'superuser'
+        WHEN rolbypassrls THEN 'BYPASSRLS'
+        WHEN pg_has_role(r.oid, relowner, 'USAGE') AND NOT relforcerowsecurity THEN 'owner' END,
+    'schema_usable', relpersistence = 't' OR has_schema_privilege(r.oid, n.oid, 'USAGE'),
+    'granted', ARRAY(
+        SELECT command FROM unnest(ARRAY['select', 'update', 'delete']) command
+        WHERE CASE command WHEN 'delete' THEN has_table_privilege(r.oid, c.oid, command)
+            ELSE has_any_column_privilege(r.oid, c.oid, command) END),
+    'granted_whole', ARRAY(
+        SELECT command FROM unnest(ARRAY['select', 'update', 'delete']) command
+        WHERE has_table_privilege(r.oid, c.oid, command)),
+    'columns', ARRAY(
+        SELECT json_build_object(
+            'name', quote_ident(attname), 'type', format_type(atttypid, -1),
+            'category', typcategory, 'not_null', attnotnull,
+            'own_collation', attcollation NOT IN (0, 100),
+            'readable', has_column_privilege(r.oid, c.oid, attnum, 'select'),
+            'labels', CASE typcategory WHEN 'E' THEN ARRAY(
+                SELECT enumlabel FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder) END)
+        FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
+        WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum),
+    'key', (
+        SELECT quote_ident(attname) FROM pg_index
+        JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0]
+        WHERE indrelid = c.oid AND indisprimary),
+    'checks', CASE WHEN relchecks > 0 THEN (
+        SELECT string_agg(pg_get_expr(conbin, conrelid), ' ')
+        FROM pg_constraint WHERE conrelid = c.oid) END,
+    'policies', ARRAY(
+        SELECT json_build_object(
+            'name', quote_ident(polname), 'permissive', polpermissive,
+            'command', CASE polcmd WHEN 'r' THEN 'select' WHEN 'w' THEN 'update'
+                WHEN 'd' THEN 'delete' WHEN 'a' THEN 'insert' ELSE 'all' END,
+            'using', pg_get_expr(polqual, polrelid), 'check', pg_get_expr(polwithcheck, polrelid),
+            'applies', EXISTS (
+                SELECT FROM unnest(polroles) target
+                WHERE CASE target WHEN 0 THEN true ELSE pg_has_role(r.oid, target, 'USAGE') END),
+            'personal_functions', CASE WHEN rolname = current_user THEN ARRAY[]::text[] ELSE ARRAY(
+                SELECT quote_ident(proname) FROM pg_depend JOIN pg_proc f ON f.oid = refobjid
+                WHERE classid = 'pg_policy'::regclass AND objid = p.oid AND NOT prosecdef
+                    AND refclassid = 'pg_proc'::regclass
+                    -- It is impersonal if it reads nothing but settings.
+                    AND (prosrc = '' OR regexp_replace(prosrc,
+                        '''[^'']*''|\m(current_setting|nullif|coalesce|select|and|or|not)\s*\(',
+                        '', 'gi') ~* '\m(current_user|current_role|user|from)\M|\w\s*\(')) END)
+        FROM pg_policy p WHERE polrelid = c.oid ORDER BY polname),
+    'triggers', ARRAY(
+        SELECT json_build_object(
+            'name', quote_ident(tgname), 'table', tgrelid::regclass::text,
+            'timing', CASE WHEN tgtype & 64 > 0 THEN 'instead'
+                WHEN tgtype & 3 = 3 THEN 'before' ELSE 'after' END,
+            'commands', array_remove(ARRAY[CASE WHEN tgtype & 16 > 0 THEN 'update' END,
+                CASE WHEN tgtype & 8 > 0 THEN 'delete' END], NULL),
+            'columns', ARRAY(
+                SELECT quote_ident(attname) FROM pg_attribute
+                WHERE attrelid = tgrelid AND attnum = ANY (tgattr)),
+            'definition', pg_get_triggerdef(t.oid), 'function', proname, 'source', prosrc,
+            'language', (SELECT lanname FROM pg_language WHERE oid = prolang), 'definer', prosecdef)
+        FROM pg_trigger t JOIN pg_proc f ON f.oid = tgfoid
+        WHERE tgrelid = ANY (family.oids) AND NOT tgisinternal AND tgtype & 24 > 0
+            AND tgenabled::text IN ('A', firing.mode) AND (tgparentid = 0 OR tgrelid = c.oid)
+        ORDER BY tgname),
+    'rules', ARRAY(
+        SELECT json_build_object(
+            'name', quote_ident(rulename), 'definition', pg_get_ruledef(oid),
+            'command', CASE ev_type WHEN '2' THEN 'update' ELSE 'delete' END)
+        FROM pg_rewrite
+        WHERE ev_class = c.oid AND is_instead AND ev_type IN ('2', '4')
+            AND ev_enabled::text IN ('A', firing.mode)),
+    'family', family.oids::bigint[],
+    'foreign', EXISTS (SELECT FROM pg_foreign_table WHERE ftrelid = ANY (family.oids)),
+    'definition', CASE relkind WHEN 'v' THEN pg_get_viewdef(c.oid) END,
+    'invoker', coalesce((
+        SELECT option_value::boolean FROM pg_options_to_table(reloptions)
+        WHERE option_name = 'security_invoker'), false),
+    'reads', CASE WHEN relkind IN ('v', 'm') THEN (
+        SELECT json_object_agg(refobjid::regclass::text, refobjid::bigint)
+        FROM pg_rewrite w JOIN pg_depend ON classid = 'pg_rewrite'::regclass AND objid = w.oid
+        WHERE ev_class = c.oid AND ev_type = '1' AND refclassid = 'pg_class'::regclass
+            AND refobjid <> c.oid) END,
+    'stamps', json_build_object({stamps})
+)::text
+FROM pg_class c
+JOIN pg_namespace n ON n.oid = relnamespace
+JOIN pg_roles r ON rolname = coalesce(nullif($2::text, '')::name, current_user)
+CROSS JOIN (
+    SELECT CASE current_setting('session_replication_role') WHEN 'replica' THEN 'R' ELSE 'O' END
+) firing (mode)
+CROSS JOIN LATERAL (
+    WITH RECURSIVE member (oid) AS (
+        SELECT c.oid UNION SELECT inhrelid FROM pg_inherits JOIN member ON inhparent = member.oid)
+    SELECT array_agg(oid) FROM member
+) family (oids)
+WHERE c.oid = ANY ($1::bigint[]::oid[])
+ORDER BY nspname, relname;
+
+-- name: stamp_class
+-- Each stamp changes with any DDL on its part of a relation. NULL means that there is none of it.
+(SELECT xmin::text FROM pg_class WHERE oid = {oid});
+
+-- name: stamp_policies
+(SELECT string_agg(concat(xmin, ARRAY(
+    SELECT pg_has_role({role}, nullif(unnest(polroles), 0), 'USAGE'))), '')
+FROM pg_policy WHERE polrelid = {oid});
+
+-- name: stamp_triggers
+(SELECT CASE WHEN x.relhastriggers OR x.relhassubclass THEN ARRAY(
+    SELECT concat(xmin, ':', (SELECT xmin FROM pg_proc WHERE oid = tgfoid))
+    FROM pg_trigger WHERE tgrelid = ANY ({family}) AND NOT tgisinternal)::text END
+FROM pg_class x WHERE x.oid = {oid});
+
+-- name: stamp_rules
+(SELECT CASE WHEN x.relhasrules THEN ARRAY(
+    SELECT xmin FROM pg_rewrite WHERE ev_class = {oid})::text END
+FROM pg_class x WHERE x.oid = {oid});
+
+-- name: stamp_children
+(SELECT string_agg(inhrelid::text, ',' ORDER BY inhrelid)
+FROM pg_inherits WHERE inhparent = ANY ({family}));
+
+-- name: functions
+SELECT json_build_object(
+    'name', p.oid::regprocedure::text, 'bare_name', proname, 'definer', prosecdef,
+    'bare_owner', pg_get_userbyid(proowner), 'settings', coalesce(proconfig, ARRAY[]::text[]),
+    'source', coalesce(pg_get_function_sqlbody(p.oid), prosrc))::text
+FROM pg_proc p
+WHERE CASE WHEN cardinality($1::text[]) = 0
+        THEN prosecdef AND prorettype <> 'trigger'::regtype
+        ELSE proname = ANY ($1::text[]) OR p.oid::regproc::text = ANY ($1::text[])
+            OR concat(pronamespace::regnamespace, '.', proname) = ANY ($1::text[]) END
+    AND has_function_privilege(p.oid, 'EXECUTE') AND has_schema_privilege(pronamespace, 'USAGE');
+
+-- name: printed
+-- Needs no privilege on the table. The WHERE refuses what a poll's would, such as an aggregate.
+SELECT ({due}) AND true, ({only}) AND true
+FROM json_populate_record(NULL::{type}, NULL) AS {alias}
+WHERE ({due}) AND ({only}) OR true;
+
+-- name: ranks
+SELECT source, CASE WHEN value IS NOT NULL THEN dense_rank() OVER (ORDER BY value) END
+FROM (SELECT * FROM ({values}) every (source, value) LIMIT {limit}) found;
+
+-- name: rivals
+-- Tables that may hold the jobs meant for relation $1, which was asked for by the name $2.
+WITH own AS (SELECT * FROM pg_class WHERE oid = $1::bigint::oid)
+SELECT c.oid::bigint, CASE WHEN on_path THEN 'shadowed' ELSE 'off_path' END
+FROM own, pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace,
+    LATERAL (SELECT nspname = ANY (current_schemas(false))) place (on_path)
+WHERE c.relname = $2::text::name AND c.oid <> own.oid AND c.relkind IN ('r', 'p', 'v')
+    AND (on_path OR nspname = 'public' AND own.relkind = 'r' AND pg_relation_size(own.oid) = 0);
+
+-- name: twins
+-- Free-standing tables with the same columns as $1 and a related name, and the name that $1's
+-- primary key says it was made with.
+SELECT c.oid::bigint, c.relname::text, c.relnamespace = own.relnamespace,
+    (SELECT conname::text FROM pg_constraint WHERE conrelid = own.oid AND contype = 'p')
+FROM pg_class own, pg_class c
+WHERE own.oid = $1::bigint::oid AND c.oid <> own.oid AND c.relkind IN ('r', 'p')
+    AND NOT c.relispartition AND c.relpersistence <> 't'
+    AND (strpos(c.relname, own.relname) > 0 OR strpos(own.relname, c.relname) > 0)
+    AND ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0
+            AND NOT attisdropped)
+        @> ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = own.oid AND attnum > 0
+            AND NOT attisdropped);
+
+-- name: later_commits
+-- Fails if no transaction has been numbered since the snapshot was taken.
+SELECT pg_xact_status(pg_snapshot_xmax(pg_current_snapshot()));
+
+-- name: commits_since_snapshot
+SELECT FROM pg_snapshot_xip(pg_current_snapshot()) running
+WHERE pg_xact_status(running) = 'committed';
+
+-- name: prepared
+SELECT quote_ident(name), statement, parameter_types::text[]
+FROM pg_prepared_statements WHERE strpos(lower(statement), lower($1::text)) > 0 LIMIT 50;
+
+-- name: index_predicates
+SELECT pg_get_expr(indpred, indrelid) FROM pg_index JOIN pg_class c ON c.oid = indexrelid
+WHERE indrelid = ANY ($1::bigint[]::oid[]) AND relname = ANY ($2::text[]) AND indpred IS NOT NULL;
+
+-- name: pages
+SELECT sum(pg_relation_size(member))::bigint / current_setting('block_size')::int
+FROM unnest($1::bigint[]::oid[]) member;
+
+-- name: due_rows
+SELECT {key}, {locker} FROM {target} WHERE {due} LIMIT {limit};
+
+-- name: held_rows
+-- One snapshot for both, so a row is missing from `free` only if it is locked or just taken.
+WITH seen (key, locker) AS MATERIALIZED (
+    SELECT {key}, {locker} FROM {target} WHERE ({due}) AND {among} LIMIT {limit}
+), free (key) AS MATERIALIZED (
+    SELECT {key} FROM {target} WHERE ({due}) AND {among} LIMIT {limit} FOR UPDATE SKIP LOCKED
+)
+SELECT key, locker FROM seen
+WHERE key NOT IN (SELECT key FROM free) AND (SELECT count(*) FROM free) < {limit};
+
+-- name: holders
+SELECT held.pid, held.virtualtransaction, prepared.gid, activity.usename::text, activity.state,
+    bool_or(held.mode = 'RowExclusiveLock'),
+    coalesce(bool_or(own.transactionid::text = ANY ($3::text[])), false)
+FROM pg_locks held
+LEFT JOIN pg_locks own
+    ON own.virtualtransaction = held.virtualtransaction AND own.locktype = 'transactionid'
+LEFT JOIN pg_prepared_xacts prepared ON prepared.transaction = own.transactionid
+LEFT JOIN pg_stat_activity activity ON activity.pid = held.pid
+WHERE held.relation = ANY ($1::bigint[]::oid[]) AND held.mode = ANY ($2::text[])
+    AND held.database = (SELECT oid FROM pg_database WHERE datname = current_database())
+    AND held.pid IS DISTINCT FROM pg_backend_pid() AND held.granted
+GROUP BY 1, 2, 3, 4, 5;
+
+-- name: statuses
+SELECT DISTINCT status::text FROM (
+    (SELECT {status} FROM {target} LIMIT {limit})
+    UNION ALL (SELECT {status} FROM {target} {newest} LIMIT {recent})
+) sample (status) LIMIT 200;

@@ -1,0 +1,209 @@
+"""Rows that are visible and yet stay: under a lock, with no taker, or with a misspelt status."""
+
+import difflib
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from andon.db.ops import Op, Pause, Query
+from andon.errors import DatabaseError
+from andon.sight import remedy
+from andon.sight.case import Case
+from andon.sight.catalog import Relation
+from andon.sight.claim import FINISHED, RUNNING, SET_ASIDE, WAITING, Claim
+from andon.sight.session import sql
+from andon.sight.syntax import literal
+from andon.sight.verdict import State, Verdict
+
+SAMPLE = 100
+STATUS_SAMPLE = 10_000
+RECENT = 1000
+LONGEST_WAIT = 1.0
+ROW_LOCKERS = ("RowShareLock", "RowExclusiveLock")
+TABLE_LOCKS = ("ShareLock", "ShareRowExclusiveLock", "ExclusiveLock", "AccessExclusiveLock")
+
+
+@dataclass(frozen=True)
+class Holder:
+    pid: int | None
+    transaction: str
+    prepared: str | None
+    user: str | None
+    state: str | None
+    wrote: bool
+    certain: bool
+
+    def __str__(self) -> str:
+        if self.prepared:
+            return f"prepared transaction {literal(self.prepared)}"
+        return f"process {self.pid} ({', '.join(filter(None, (self.user, self.state)))})"
+
+    @property
+    def ending(self) -> str:
+        if self.prepared:
+            return f"ROLLBACK PREPARED {literal(self.prepared)};"
+        # By its transaction, so that this harms nobody if it is run too late.
+        return (
+            f"SELECT pg_terminate_backend(pid, 5000) FROM pg_locks WHERE pid = {self.pid} "
+            f"AND virtualxid = {literal(self.transaction)};"
+        )
+
+
+def holders(oids: Sequence[int], modes: Sequence[str], xids: Sequence[str] = ()) -> Op[list[Holder]]:
+    found = [Holder(*row) for row in (yield Query(sql("holders"), [oids, list(modes), list(xids)]))]
+    return [holder for holder in found if holder.certain] or found
+
+
+def blame(found: Sequence[Holder]) -> tuple[str, str]:
+    """Who holds the lock, and the fix."""
+    if len(found) != 1:
+        who = "one of " + ", ".join(map(str, found[:10])) if found else "another transaction"
+        return who, remedy.advice("End the transaction that holds the lock. pg_locks lists them.")
+    warning = remedy.advice("Have that transaction end. If it is forgotten, this rolls it back:")
+    return str(found[0]), remedy.lines(warning, found[0].ending)
+
+
+def _identity(relation: Relation) -> dict[str, str]:
+    if relation.addressable:
+        return {"key": "concat(tableoid, ctid)", "locker": "xmax::text"}
+    readable = ", ".join(column.name for column in relation.columns if column.readable)
+    return {"key": f"md5(ROW({readable})::text)", "locker": "''"}
+
+
+def look(case: Case, table: Relation, *, locks: bool) -> Op[Verdict]:
+    """Working, idle or stalled. `locks` is whether this role may try to lock rows."""
+    session, brief, memory = case.session, case.brief, case.memory
+    parts = {"target": case.target, "due": brief.wanted_now, "limit": SAMPLE}
+    parts |= _identity(case.relation)
+    known = set(memory.held_since)
+    pause = 0.01
+    while True:
+        due = yield from session.fetch(sql("due_rows", **parts))
+        # A row that nobody has ever locked is free, and is spared a lock of ours.
+        touched = [key for key, locker in due if locker != "0"] if locks else []
+        held: dict[str, str] = {}
+        if touched:
+            among = "true"
+            if case.relation.addressable:
+                places = ",".join(f'"{key[key.index("(") :]}"' for key in touched)
+                among = f"ctid = ANY ('{{{places}}}')"
+            held = {row[0]: row[1] for row in (yield Query(sql("held_rows", among=among, **parts)))}
+            yield from session.undo()
+        now = time.monotonic()
+        if pause == 0.01:
+            memory.held_since = {key: memory.held_since.get(key, now) for key in held}
+        else:
+            memory.held_since = {k: since for k, since in memory.held_since.items() if k in held}
+        left = min(memory.held_since.values(), default=now + 1e9) + brief.patience - now
+        if left <= 0:
+            return (yield from _stalled(case, table, held, first=not known & set(held)))
+        if left > LONGEST_WAIT:
+            return _untaken(case, [row[0] for row in due]) or case.verdict(
+                State.WORKING if due else State.IDLE
+            )
+        yield Pause(min(pause, left))
+        pause *= 2
+
+
+def _stalled(case: Case, table: Relation, held: dict[str, str], *, first: bool) -> Op[Verdict]:
+    stuck = case.memory.held_since
+    found = yield from holders(table.family, ROW_LOCKERS, [held[key] for key in stuck])
+    who, fix = blame(found)
+    jobs = f"{len(stuck)} due job{'s' * (len(stuck) > 1)} in {case.relation.name}"
+    if first and found and all(each.wrote and each.pid for each in found):
+        if not case.brief.auditing:
+            wait = remedy.advice("The next check will tell whether it is stuck.")
+            return case.unproven(f"{who} is in the middle of changing {jobs}", wait)
+    seconds = time.monotonic() - min(stuck.values())
+    patience = "If workers keep a job locked while it runs, set patience above the longest job."
+    return case.verdict(
+        State.STALLED,
+        f"{who} has kept {jobs} locked for {seconds:.0f} s or more",
+        remedy.lines(fix, remedy.advice(patience)),
+    )
+
+
+def _untaken(case: Case, due: Sequence[str]) -> Verdict | None:
+    memory, limit, now = case.memory, case.brief.unclaimed_after, time.monotonic()
+    if limit is None:
+        return None
+    # The clock restarts whenever one of the same jobs is taken, so a backlog that moves is fine.
+    still = memory.waiting.intersection(due) or frozenset(due)
+    if still != memory.waiting:
+        memory.waiting, memory.waiting_since = still, now
+    if not still or now - memory.waiting_since < limit:
+        return None
+    count = f"{len(still)}{' or more' if len(still) == SAMPLE else ''}"
+    return case.verdict(
+        State.STALLED,
+        f"nobody has taken {count} of the due jobs in {case.relation.name} "
+        f"for {now - memory.waiting_since:.0f} s",
+        remedy.advice("Start a worker. If one is running, audit its role: andon audit --role ROLE"),
+    )
+
+
+def newest(relation: Relation) -> str:
+    """The clause that puts the newest rows first, if there is a cheap one."""
+    key = relation.column.get(relation.key or "")
+    return f"ORDER BY {key.name} DESC" if key and key.category == "N" and key.readable else ""
+
+
+def statuses(case: Case, claim: Claim) -> Op[tuple[Verdict | None, list[str]]]:
+    """Also returns the statuses that were found, or are taken to be, harmless."""
+    status, relation, declared = claim.status, case.relation, case.brief.statuses
+    if not status or (status.category != "S" and declared is None):
+        return None, []
+    order = newest(relation)
+    if not order and relation.addressable and relation.kind == "r":
+        [(pages,)] = yield from case.session.fetch(sql("pages"), [relation.oid])
+        order = f"WHERE ctid >= '({max(pages - 3, 0)},0)'"
+    parts = {"status": status.name, "target": case.target, "newest": order}
+    found = yield from case.session.attempt(
+        case.session.fetch(sql("statuses", limit=STATUS_SAMPLE, recent=RECENT, **parts))
+    )
+    if isinstance(found, DatabaseError):
+        return None, []
+    harmless = [*claim.waiting, *(declared or (*RUNNING[:2], *FINISHED[:2], *SET_ASIDE[:1]))]
+    meant = claim.waiting[0]
+    verdict = None
+    for (value,) in found:
+        if value in claim.waiting or value in (declared or ()):
+            continue
+        misspelt = value is not None and any(_alike(value, each) for each in claim.waiting)
+        if not (misspelt or declared is not None or value is None or value.lower() in WAITING):
+            harmless.append(value)
+            continue
+        case.grounds = None
+        test = f"{status.name} " + ("IS NULL" if value is None else f"= {literal(value)}")
+        if case.brief.only and not (yield from _in_scope(case, test)):
+            continue
+        cause = f"rows of {relation.name} have {test}, and the poll asks for {literal(meant)}"
+        listed = remedy.advice("If that status is meant, list every status in statuses (--status).")
+        if misspelt:
+            update = f"UPDATE {relation.name} SET {status.name} = {literal(meant)} WHERE {test};"
+            fix = remedy.lines(remedy.advice("Correct the producer, and then:"), update, listed)
+            return case.blind(cause, fix), []
+        if declared is not None:
+            return case.blind(cause, remedy.lines(remedy.advice("Correct the producer."), listed)), []
+        verdict = case.unproven(cause, listed)
+    return verdict, harmless
+
+
+def _in_scope(case: Case, test: str) -> Op[bool]:
+    statement = f"SELECT FROM {case.target} WHERE {test} AND ({case.brief.only}) LIMIT 1"
+    return bool((yield from case.session.attempt(case.session.fetch(statement))))
+
+
+def _alike(found: str, meant: str) -> bool:
+    found, meant = (re.sub(r"[\W_]+", "", each.lower()) for each in (found, meant))
+    if found == meant:
+        return True
+    # One letter off, in a word that is none of the usual ones: not "sending" for "pending".
+    return (
+        found[:1] == meant[:1]
+        and abs(len(found) - len(meant)) <= 1
+        and len(meant) > 5
+        and found not in (*RUNNING, *FINISHED, *SET_ASIDE)
+        and difflib.SequenceMatcher(None, found, meant).ratio() >= 0.85
+    )

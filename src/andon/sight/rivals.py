@@ -1,0 +1,131 @@
+"""Jobs that land in another table than the one that the worker reads."""
+
+import re
+from collections.abc import Sequence
+
+from andon.db.ops import Op
+from andon.errors import DatabaseError
+from andon.sight import catalog, remedy
+from andon.sight.case import Case, worst
+from andon.sight.catalog import Relation
+from andon.sight.route import Layer
+from andon.sight.session import sql
+from andon.sight.syntax import split, tokens
+from andon.sight.verdict import Verdict
+
+RETIRED = re.compile(r"(?i)(^|_)(old|bak|backup|legacy|archived?|prev|orig|copy|history|dead)(_|$)")
+
+
+def find(case: Case, layers: Sequence[Layer]) -> Op[Verdict | None]:
+    bottom = layers[-1]
+    verdict = yield from _shadowed(case)
+    if bottom.without_children and len(bottom.relation.family) > 1:
+        verdict = worst(verdict, (yield from _children(case, bottom.relation)))
+    if case.brief.due and (len(layers) > 1 or bottom.relation.kind == "p"):
+        verdict = worst(verdict, (yield from _twins(case, bottom.relation)))
+    return verdict
+
+
+def _due_in(case: Case, rival: Relation) -> Op[bool | None]:
+    """None if this role cannot tell."""
+    case.grounds = None
+    found = yield from case.session.attempt(
+        case.session.fetch(
+            f"SELECT FROM {rival.name} AS {case.relation.alias} "
+            f"WHERE {case.brief.wanted_now} LIMIT 1"
+        )
+    )
+    if isinstance(found, DatabaseError):
+        # A table that lacks the columns is no jobs table.
+        return False if found.sqlstate in ("42703", "42883") else None
+    return True if found else None if rival.filtered else False
+
+
+def _shadowed(case: Case) -> Op[Verdict | None]:
+    relation = case.relation
+    if len(split(tokens(case.brief.table), ".")) > 1:
+        return None
+    found = dict(
+        (yield from case.session.fetch(sql("rivals"), relation.oid, relation.bare_name))  # type: ignore[arg-type]
+    )
+    verdict = None
+    for rival in (yield from catalog.relations(list(found))) if found else ():
+        # A view that stands in front of its own table is no mistake.
+        if rival.oid in (relation.reads or {}).values():
+            continue
+        cause = (
+            f"the name {relation.alias} means {relation.name} on this connection "
+            f"(search_path is {case.environment.search_path}), not {rival.name}"
+        )
+        fix = remedy.advice(f"Name the schema, in the poll and here: {rival.name}")
+        due = yield from _due_in(case, rival)
+        if relation.temporary or due:
+            return case.blind(cause + (", where jobs are due" if due else ""), fix)
+        if due is None and found[rival.oid] == "shadowed":
+            verdict = case.unproven(f"{cause}, where jobs may be due", fix)
+    return verdict
+
+
+def _children(case: Case, table: Relation) -> Op[Verdict | None]:
+    case.grounds = None
+    cause = f"the poll reads ONLY {table.name}, and so none of the tables that inherit from it"
+    fix = remedy.advice("Drop the word ONLY.")
+    found = yield from case.session.attempt(
+        case.session.fetch(
+            f"SELECT FROM {table.name} WHERE tableoid <> {table.oid} "
+            f"AND {case.brief.wanted_now} LIMIT 1"
+        )
+    )
+    if table.kind == "p":
+        return case.blind(cause, fix)
+    if isinstance(found, DatabaseError):
+        return case.unproven(cause, fix)
+    return case.blind(f"{cause}, where jobs are due", fix) if found else None
+
+
+def _twins(case: Case, table: Relation) -> Op[Verdict | None]:
+    """A detached partition, or the table that took the name of the one behind a view."""
+    view = case.relation if case.relation.oid != table.oid else None
+    suspects = {}
+    for oid, name, beside, key in (yield from case.session.fetch(sql("twins"), table.oid)):
+        if name.startswith(table.bare_name + "_") and table.kind == "p":
+            if beside and not RETIRED.search(name.removeprefix(table.bare_name)):
+                suspects[oid] = "detached"
+        elif view and beside:
+            if key == f"{name}_pkey" or RETIRED.search(table.bare_name.replace(name, "")):
+                suspects[oid] = "replaced"
+        elif view and name == table.bare_name and table.bare_schema != view.bare_schema:
+            suspects[oid] = "moved"
+    for twin in (yield from catalog.relations(list(suspects))) if suspects else ():
+        if view and suspects[twin.oid] == "moved" and twin.bare_schema != view.bare_schema:
+            continue
+        if not (yield from _due_in(case, twin)):
+            continue
+        if view and suspects[twin.oid] != "detached":
+            return case.blind(
+                f"view {view.name} still reads {table.name}, and jobs are due in {twin.name}",
+                _repoint(view, table, twin),
+            )
+        return case.blind(
+            f"jobs are due in {twin.name}, which looks like a partition detached from {table.name}",
+            remedy.advice(
+                f"ALTER TABLE {table.name} ATTACH PARTITION {twin.name} FOR VALUES ...,\n"
+                "with the bounds that it had. Or move its jobs back."
+            ),
+        )
+    return None
+
+
+def _repoint(view: Relation, old: Relation, new: Relation) -> str:
+    printed = next((name for name, oid in (view.reads or {}).items() if oid == old.oid), None)
+    if not printed or not view.definition:
+        return remedy.advice(f"Define the views under {view.name} again, on {new.name}.")
+    # The old name stays as an alias, since the columns may be qualified by it.
+    definition = re.sub(
+        rf"FROM {re.escape(printed)}(?![\w$])( [^\s;]+)?",
+        lambda found: f"FROM {new.name}{found[1] or ' ' + old.alias}",
+        view.definition,
+        count=1,
+    )
+    options = " WITH (security_invoker)" if view.invoker else ""
+    return f"CREATE OR REPLACE VIEW {view.name}{options} AS{definition}"

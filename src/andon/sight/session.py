@@ -1,0 +1,114 @@
+"""A transaction, or a savepoint in the caller's, that is always rolled back."""
+
+import functools
+import json
+import re
+from collections.abc import Iterator, Sequence
+from importlib.resources import files
+from typing import Any
+
+from andon.db.ops import Op, Query, Rows, T
+from andon.errors import DatabaseError, Unreachable, UsageError
+from andon.sight.wire import Batch, Wire
+
+LOCKED = "55P03"
+TIMED_OUT = "57014"
+DENIED = "42501"
+ABORTED = "25P02"
+
+Plan = dict[str, Any]
+
+
+@functools.cache
+def _statements() -> dict[str, str]:
+    source = files(__package__).joinpath("queries.sql").read_text()
+    parts = re.split(r"(?m)^-- name: (\w+)\n", source)[1:]
+    return {
+        name: re.sub(r"(?m)^ *--.*\n|^ +", "", body).strip().rstrip(";")
+        for name, body in zip(parts[::2], parts[1::2], strict=True)
+    }
+
+
+def sql(name: str, /, **fragments: object) -> str:
+    """A statement of queries.sql, with its `{fragments}` filled in."""
+    return _statements()[name].format_map(fragments)
+
+
+def nodes(plan: Plan, *, subplans: bool = False) -> Iterator[Plan]:
+    yield plan
+    for child in plan.get("Plans", ()):
+        if subplans or "Subplan Name" not in child:
+            yield from nodes(child, subplans=subplans)
+
+
+class Session:
+    def __init__(self, wire: Wire, settings: Sequence[str]) -> None:
+        self.wire = wire
+        self._settings = settings
+
+    def send(self, *statements: str) -> Op[Rows]:
+        if self.wire.batches:
+            return (yield Batch(";".join(statements)))
+        rows: Rows = ()
+        for statement in statements:
+            rows = yield Query(statement)
+        return rows
+
+    def _within(self, op: Op[T], *first: str) -> Op[T]:
+        wire = self.wire
+        begin = ["SAVEPOINT andon"] if wire.inside else ["BEGIN"] if wire.autocommit else []
+        end = ["ROLLBACK TO andon", "RELEASE andon"] if wire.inside else ["ROLLBACK"]
+        try:
+            if begin or first:
+                yield from self.send(*begin, *first)
+            return (yield from op)
+        except DatabaseError as error:
+            if isinstance(error, Unreachable):
+                end = []
+            elif error.sqlstate == ABORTED:
+                end = []
+                raise UsageError(
+                    "this connection's transaction has failed. Roll it back before the check."
+                ) from None
+            raise
+        finally:
+            if end:
+                yield from self.send(*end)
+
+    def run(self, op: Op[T]) -> Op[T]:
+        """Carry out `op`, and undo whatever it did."""
+        # Each look at the rows needs a new snapshot, whatever the role's default.
+        fresh = [] if self.wire.inside else ["SET TRANSACTION ISOLATION LEVEL READ COMMITTED"]
+        steps = (*fresh, *self._settings, "SET LOCAL jit = off", "SAVEPOINT andon_step")
+        return (yield from self._within(op, *steps))
+
+    def ask(self, *statements: str) -> Op[bool]:
+        """Whether the last statement returns a row, in as few round trips as can be."""
+        op = self.send(*self._settings, *statements)
+        # Statements sent together are a transaction by themselves.
+        alone = self.wire.autocommit and self.wire.batches
+        return bool((yield from (op if alone else self._within(op))))
+
+    def undo(self) -> Op[None]:
+        """Give up the settings, locks and error of the last step."""
+        yield from self.send("ROLLBACK TO andon_step")
+
+    def attempt(self, op: Op[T]) -> Op[T | DatabaseError]:
+        """Return an error instead of raising it, unless nothing more can be learned."""
+        try:
+            return (yield from op)
+        except DatabaseError as error:
+            if isinstance(error, Unreachable) or error.sqlstate == LOCKED:
+                raise
+            yield from self.undo()
+            return error
+
+    def fetch(self, statement: str, *params: object) -> Op[Rows]:
+        return (yield Query(statement, params))
+
+    def explain(self, options: str, statement: str) -> Op[Plan]:
+        """The plan's top node."""
+        [(found,)] = yield Query(f"EXPLAIN ({options}, COSTS off, FORMAT json) {statement}")
+        # Only some drivers decode json.
+        plan: Plan = (json.loads(found) if isinstance(found, str | bytes) else found)[0]["Plan"]
+        return plan
