@@ -58,9 +58,8 @@ class Examination:
             yield from self._session.undo()
             name = self.relation.name if self.relation else self._brief.table
             if error.sqlstate == LOCKED:
-                oids = [self._oid]
-                if self.relation:
-                    oids = [*self.relation.family, *(self.relation.reads or {}).values()]
+                oid = self.relation.oid if self.relation else self._oid
+                oids = [row[0] for row in (yield from self._session.fetch(sql("underlying"), oid))]
                 who, fix = residue.blame((yield from residue.holders(oids, residue.TABLE_LOCKS)))
                 state, cause = State.STALLED, f"{who} has locked {name}, so every poll waits"
             elif error.sqlstate == TIMED_OUT:
@@ -214,8 +213,6 @@ def _gates(case: Case, layers: Sequence[Layer], claim: Claim) -> list[gates.Gate
 def _judge(case: Case, layers: Sequence[Layer], claim: Claim, *, sees: bool) -> Op[Verdict | None]:
     table = layers[-1].relation
     found = _gates(case, layers, claim)
-    if case.brief.trial and sees:
-        found = [gate for gate in found if gate.sure or not gate.trigger]
     # The conditions themselves may read a setting that this connection lacks.
     judged = found or "current_setting" in (case.wanted or ())
     if judged or case.brief.trial or any(each.reason and each.relation.secured for each in layers):

@@ -20,6 +20,7 @@ from andon.sight.verdict import Verdict
 # A count that takes longer than this is followed by a rest of so many times its length.
 CHEAP_SECONDS = 0.05
 REST = 10
+ASK_FOR_TRIAL = "Pass trial=True (--trial) to try a claim and roll it back. That fires triggers."
 DECLARE_CLAIM = """If a claim is not as assumed, declare it: claim="status = 'busy'" (--claim)."""
 
 
@@ -53,11 +54,9 @@ class Judge:
         if not solver.possible(wanted, *sure.values()):
             return (yield from self._found(list(sure), "none"))
         doubts = [gate for gate, tree in self._trees.items() if not solver.possible(wanted, tree)]
-        return worst((yield from self._rationed()), self._doubt(doubts) if doubts else None)
+        return worst((yield from self._rationed()), self._doubt(doubts))
 
-    def _nothing_wanted(self) -> Verdict | None:
-        if self._case.wanted and ROW not in self._case.wanted and len(self._case.wanted) == 1:
-            return None
+    def _nothing_wanted(self) -> Verdict:
         return self._case.blind(
             f"no row can satisfy {self._case.brief.wanted} on this connection",
             remedy.advice("Set what that condition reads, in the transaction of the poll."),
@@ -137,7 +136,7 @@ class Judge:
             return None
         return (yield from self._found([gate], "some")) if gate.sure else self._doubt([gate])
 
-    def _failed(self, gates: Sequence[Gate], error: DatabaseError) -> Op[Verdict]:
+    def _failed(self, gates: Sequence[Gate], error: DatabaseError) -> Op[Verdict | None]:
         if error.sqlstate == TIMED_OUT:
             took = f"counting the hidden rows took over {self._case.brief.timeout:g} s"
             return self._doubt(gates, f"{took}, which an index on the due columns would cure")
@@ -149,12 +148,17 @@ class Judge:
             return f'role "{layer.caller}"'
         return f'role "{layer.relation.bare_role}"' + (f", {layer.reason}," if layer.reason else "")
 
-    def _doubt(self, gates: Sequence[Gate], why: str = "") -> Verdict:
+    def _doubt(self, gates: Sequence[Gate], why: str = "") -> Verdict | None:
+        if self._case.brief.trial and self._sees:
+            gates = [gate for gate in gates if not gate.trigger]
+        if not gates:
+            return None
         gate = gates[0]
         cause = f"{self._who(gate)} may be unable to {gate.step} jobs of {self._case.relation.name}"
         cause += f": {'; '.join(dict.fromkeys(each.what for each in gates))}"
-        hint = "" if gate.sure or gate.trigger else remedy.advice(DECLARE_CLAIM)
-        fix = remedy.lines(cure(self._case, [g for g in self._trees if not g.trigger] or gates), hint)
+        hint = ASK_FOR_TRIAL if gate.trigger else "" if gate.sure else DECLARE_CLAIM
+        curable = [each for each in self._trees if not each.trigger]
+        fix = remedy.lines(cure(self._case, curable), remedy.advice(hint))
         return self._case.unproven(cause + (f"; {why}" if why else ""), fix)
 
     def _found(self, gates: Sequence[Gate], extent: str, note: str = "") -> Op[Verdict]:

@@ -15,7 +15,8 @@ from andon.sight.syntax import ROW, Tokens, is_subquery, lower, split, top_level
 # Sets of truth values, as bits.
 TRUE, FALSE, NULL = 1, 2, 4
 ANYTHING = TRUE | FALSE | NULL
-MOST_STEPS = 20_000
+MOST_STEPS = 5000
+MOST_VARIABLES = 100
 
 COMPARE: dict[str, Callable[[Any, Any], bool]] = {
     "=": operator.eq,
@@ -67,7 +68,7 @@ def parse(words: Tokens) -> Node:
     words = unwrap(words)
     folded = lower(words)
     # Only a trigger's source has BETWEEN, whose AND joins no conditions.
-    if "between" in folded:
+    if any(word == "between" for _, word in top_level(words)):
         return Leaf(words)
     for keyword in ("or", "and"):
         if len(parts := split(words, keyword)) > 1:
@@ -76,7 +77,7 @@ def parse(words: Tokens) -> Node:
         return Not(parse(words[1:]))
     if folded in (("true",), ("false",)):
         return Leaf(words, truth=TESTS[folded])
-    if ROW not in words:
+    if ROW not in words and folded[-3:] != ("is", "not", "true"):
         return Leaf(words)
     for index, word in top_level(words):
         left, right = words[:index], words[index + 1 :]
@@ -95,7 +96,7 @@ def _test(words: Tokens, left: Tokens, right: Tokens) -> Node:
         return Not(_test((*left, "IS", *right[1:]), left, right[1:]))
     if test in TESTS:
         return Is(parse(left), TESTS[test])
-    if test == ("null",):
+    if test == ("null",) and ROW in left:
         return Leaf(words, unwrap(left), "null", ranks=[])
     if test[:2] == ("distinct", "from"):
         return _comparison(words, left, "distinct", right[2:])
@@ -112,7 +113,7 @@ def _comparison(words: Tokens, left: Tokens, comparison: str, right: Tokens) -> 
         return Leaf(words, unwrap(left), comparison, right[1:], quantifier)
     if ROW not in left:
         left, comparison, right = right, MIRRORED.get(comparison, comparison), left
-    return Leaf(words) if ROW in right else Leaf(words, unwrap(left), comparison, right)
+    return Leaf(words) if ROW in right or ROW not in left else Leaf(words, unwrap(left), comparison, right)
 
 
 def leaves(node: Node) -> Iterator[Leaf]:
@@ -199,7 +200,7 @@ def possible(conditions: Sequence[Node], never_null: Sequence[Tokens] = ()) -> b
             return bool(values & TRUE)
         return any(search({**choice, rest[0]: value}, rest[1:]) for value in domains[rest[0]])
 
-    return search({}, list(domains))
+    return search({}, list(domains)[:MOST_VARIABLES])
 
 
 def factors(node: Node) -> list[Node]:

@@ -17,7 +17,12 @@ FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
 WHERE lower(relname) = lower($2::text) AND relkind IN ('r', 'p', 'v', 'm', 'f');
 
 -- name: all_tables
-SELECT c.oid::bigint
+-- With the name of each that is locked.
+SELECT c.oid::bigint, CASE WHEN c.oid IN (
+        SELECT relation FROM pg_locks WHERE mode = 'AccessExclusiveLock'
+            AND database = (SELECT oid FROM pg_database WHERE datname = current_database()))
+    THEN format('%I.%I', nspname, relname) END,
+    has_any_column_privilege(c.oid, 'select')
 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
 WHERE relkind IN ('r', 'p') AND NOT relispartition AND relpersistence <> 't'
     AND nspname NOT IN ('pg_catalog', 'information_schema');
@@ -196,8 +201,10 @@ WHERE own.oid = $1::bigint::oid AND c.oid <> own.oid AND c.relkind IN ('r', 'p')
             AND NOT attisdropped);
 
 -- name: later_commits
--- Fails if no transaction has been numbered since the snapshot was taken.
-SELECT pg_xact_status(pg_snapshot_xmax(pg_current_snapshot()));
+-- Goes through the transactions numbered since the snapshot, and fails on reaching the future.
+SELECT FROM generate_series(0, 1000) later WHERE later = 1000 OR pg_xact_status(
+    (pg_snapshot_xmax(pg_current_snapshot())::text::numeric + later)::text::xid8) = 'committed'
+LIMIT 1;
 
 -- name: commits_since_snapshot
 SELECT FROM pg_snapshot_xip(pg_current_snapshot()) running
@@ -228,6 +235,17 @@ WITH seen (key, locker) AS MATERIALIZED (
 SELECT key, locker FROM seen
 WHERE key NOT IN (SELECT key FROM free) AND (SELECT count(*) FROM free) < {limit};
 
+-- name: underlying
+-- A relation with its partitions and what it is a view of. It waits for no lock on them.
+WITH RECURSIVE member (oid) AS (
+    SELECT $1::bigint::oid
+    UNION SELECT below FROM member, LATERAL (
+        SELECT inhrelid FROM pg_inherits WHERE inhparent = member.oid
+        UNION SELECT refobjid FROM pg_rewrite w
+        JOIN pg_depend ON classid = 'pg_rewrite'::regclass AND objid = w.oid
+        WHERE ev_class = member.oid AND refclassid = 'pg_class'::regclass) found (below))
+SELECT oid::bigint FROM member;
+
 -- name: holders
 SELECT held.pid, held.virtualtransaction, prepared.gid, activity.usename::text, activity.state,
     bool_or(held.mode = 'RowExclusiveLock'),
@@ -247,3 +265,15 @@ SELECT DISTINCT status::text FROM (
     (SELECT {status} FROM {target} LIMIT {limit})
     UNION ALL (SELECT {status} FROM {target} {newest} LIMIT {recent})
 ) sample (status) LIMIT 200;
+
+-- name: role_settings
+-- What a login as this role would be given, which SET ROLE leaves out.
+SELECT setting FROM pg_db_role_setting, unnest(setconfig) setting
+WHERE setrole = (SELECT oid FROM pg_roles WHERE rolname = $1::text)
+    AND setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database()))
+    AND setting ~ '^(search_path|row_security|\w+\.[\w.]+)='
+ORDER BY setdatabase;
+
+-- name: role
+SELECT rolname::text FROM pg_roles WHERE rolname IN ($1::text, lower($1::text))
+ORDER BY rolname = $1::text DESC LIMIT 1;

@@ -92,27 +92,30 @@ def _twins(case: Case, table: Relation) -> Op[Verdict | None]:
             if beside and not RETIRED.search(name.removeprefix(table.bare_name)):
                 suspects[oid] = "detached"
         elif view and beside:
-            if key == f"{name}_pkey" or RETIRED.search(table.bare_name.replace(name, "")):
-                suspects[oid] = "replaced"
+            if key == f"{name}_pkey":
+                suspects[oid] = "renamed"
+            elif RETIRED.search(table.bare_name.replace(name, "")):
+                suspects[oid] = "retired"
         elif view and name == table.bare_name and table.bare_schema != view.bare_schema:
             suspects[oid] = "moved"
     for twin in (yield from catalog.relations(list(suspects))) if suspects else ():
         if view and suspects[twin.oid] == "moved" and twin.bare_schema != view.bare_schema:
             continue
-        if not (yield from _due_in(case, twin)):
-            continue
+        due = yield from _due_in(case, twin)
         if view and suspects[twin.oid] != "detached":
+            cause = f"view {view.name} still reads {table.name}, though {twin.name} has replaced it"
+            if due or suspects[twin.oid] == "renamed":
+                return case.blind(cause, _repoint(view, table, twin))
+            if due is None:
+                return case.unproven(cause, _repoint(view, table, twin))
+        elif due:
             return case.blind(
-                f"view {view.name} still reads {table.name}, and jobs are due in {twin.name}",
-                _repoint(view, table, twin),
+                f"jobs are due in {twin.name}, which looks like a detached partition of {table.name}",
+                remedy.advice(
+                    f"ALTER TABLE {table.name} ATTACH PARTITION {twin.name} FOR VALUES ...,\n"
+                    "with the bounds that it had. Or move its jobs back."
+                ),
             )
-        return case.blind(
-            f"jobs are due in {twin.name}, which looks like a partition detached from {table.name}",
-            remedy.advice(
-                f"ALTER TABLE {table.name} ATTACH PARTITION {twin.name} FOR VALUES ...,\n"
-                "with the bounds that it had. Or move its jobs back."
-            ),
-        )
     return None
 
 

@@ -25,7 +25,7 @@ from andon.sight.syntax import (
 NOT_SIMPLE = {"with", "distinct", "join", "group", "having", "limit", "offset", "fetch"}
 NOT_SIMPLE |= {"union", "except", "intersect", "window", "tablesample"}
 ASKS_OF_THE_ROLE = re.compile(r"has_\w+_privilege|pg_has_role|row_security_active")
-CLAIM_FUNCTION = re.compile(r"(?i)claim|dequeue|fetch|poll|acquire|reserve|lease|next_")
+CLAIM_FUNCTION = re.compile(r"(?i)claim|dequeue|fetch|poll|acquire|reserve|(?<!re)lease|next|take|grab")
 
 
 @dataclass(frozen=True)

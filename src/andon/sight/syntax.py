@@ -15,6 +15,7 @@ Tokens: TypeAlias = tuple[str, ...]
 # Every condition names the row that it tests by this alias, wherever it came from.
 ROW = "andon_row"
 LONGEST = 100_000
+DEEPEST = 50
 
 _TOKEN = re.compile(
     r"""  --[^\n\r]* | /\*.*?\*/
@@ -175,6 +176,8 @@ def clean(label: str, sql: object, lead: str = "where") -> str:
             raise UsageError(f"{label} has a semicolon in it. It must be a single piece of SQL.")
         if word in ("'", '"', "/*") or re.fullmatch(r"\$(?!\d)\w*\$", word):
             raise UsageError(f"{label} has a {word} that is never closed: {sql}")
+        if depth > DEEPEST:
+            raise UsageError(f"{label} nests parentheses more than {DEEPEST} deep.")
         if depth < 0:
             break
     if depth:

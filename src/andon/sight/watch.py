@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterable
 
+from andon.db.durations import Duration, seconds
 from andon.db.ops import Op
 from andon.errors import UsageError
 from andon.sight.case import Brief, Memory
@@ -53,9 +54,9 @@ class Watch:
         canary: str | None = None,
         database: str | None = None,
         trial: bool = False,
-        patience: float = 1.0,
-        unclaimed_after: float | None = None,
-        timeout: float = 2.0,
+        patience: Duration = 1.0,
+        unclaimed_after: Duration | None = None,
+        timeout: Duration = 2.0,
     ) -> None:
         if not isinstance(table, str) or not table.strip() or "\0" in table:
             raise UsageError('table must be the name of a table or view, such as "public.jobs".')
@@ -79,7 +80,7 @@ class Watch:
             database=database.strip() if database else None,
             trial=trial,
             patience=_seconds("patience", patience),
-            unclaimed_after=unclaimed_after and _seconds("unclaimed_after", unclaimed_after),
+            unclaimed_after=seconds(unclaimed_after or 0, "unclaimed_after") or None,
             timeout=_seconds("timeout", timeout),
             without_children=name != table.strip(),
         )
@@ -129,7 +130,7 @@ def _words(label: str, given: str | Iterable[str] | None) -> tuple[str, ...] | N
     return tuple(word for each in given if (word := str(each).strip()))
 
 
-def _seconds(label: str, given: float) -> float:
-    if not isinstance(given, int | float) or not 0 < given <= LONGEST_SECONDS:
-        raise UsageError(f"{label} must be seconds, above 0 and at most 1,000,000, not {given!r}.")
-    return float(given)
+def _seconds(label: str, given: Duration) -> float:
+    if not 0 < (found := seconds(given, label)) <= LONGEST_SECONDS:
+        raise UsageError(f"{label} must be above 0 and at most 1,000,000 seconds, not {given!r}.")
+    return found

@@ -33,7 +33,6 @@ TRIAL_ROWS = 100
 # Built-in and contrib triggers that let through every write that changes something.
 HARMLESS = {"suppress_redundant_updates_trigger", "moddatetime", "insert_username", "autoinc"}
 HARMLESS |= {"tsvector_update_trigger", "tsvector_update_trigger_column", "lo_manage"}
-ASK_FOR_TRIAL = "Pass trial=True (--trial) to try a claim and roll it back. That fires the triggers."
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ def of_writes(case: Case, layer: Layer, claim: Claim, table: Relation) -> Iterat
                 fires = (*split(head, "when"), TRUE)[1]
                 for when, sure, does in _dangers(trigger, write, claim, changed, table):
                     what = f"trigger {trigger.name} on {trigger.table} {does}"
-                    fix = remedy.skip_trigger(layer.caller, trigger) if sure else ""
+                    fix = remedy.skip_trigger(layer.caller, trigger)
                     when = joined("AND", [fires, when])
                     yield _gate(layer, claim, write, when, sure, what, fix)
 
@@ -137,7 +136,7 @@ def _gate(
     # The worker may set more columns than we know of.
     unsure = {name for name in columns_of(when, "new") if CLAIM_COLUMN.search(name)}
     sure &= claim.declared or not unsure - set(write.new)
-    sure &= bool(write.new) or "new" not in when
+    sure &= not _unknown(when) and (bool(write.new) or "new" not in when)
     sure &= claim.sure_of(tuple(ROW if word in ("old", "new") else word for word in when))
     when = substitute(substitute(when, write.old, "old"), write.new, "new")
     words = {
@@ -152,7 +151,6 @@ def _gate(
     # A trigger that runs for a statement of the worker's is one deep.
     when = tokens(text(when).replace("pg_trigger_depth ( )", "1"))
     passes: Condition = layer.condition(("(", *when, ")", "is", "not", "true"), as_caller=True)
-    fix = fix if sure else remedy.advice(ASK_FOR_TRIAL)
     return Gate(layer, passes, write.step, what, sure, fix=fix, trigger=True)
 
 
