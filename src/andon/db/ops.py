@@ -19,6 +19,10 @@ class Query(NamedTuple):
     params: Sequence[object] = ()
 
 
+class Replicated(Query):
+    """A statement that fails unless its commit is confirmed by the synchronous standbys in time."""
+
+
 class Pause(NamedTuple):
     seconds: float
 

@@ -1,0 +1,268 @@
+"""`App`: the one object that users hold."""
+
+import threading
+from collections.abc import Callable, Coroutine, Iterable
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
+
+from andon.db.database import Database
+from andon.db.durations import Duration, seconds
+from andon.db.ops import Op, Pause
+from andon.db.twins import awaitable, blocking
+from andon.errors import UsageError
+from andon.queue import job as jobs
+from andon.queue import manage
+from andon.queue.job import Approval, Job, job_id
+from andon.queue.task import RetryOn, Task, whole_number
+from andon.status import Status, read_status
+from andon.stop import cord
+from andon.stop import scopes as scope_names
+from andon.stop.clock import clock
+from andon.stop.grant import DEFAULT_LEASE, lease_seconds
+from andon.stop.guard import DEFAULT_WAIT, Guard, Host
+from andon.stop.receipt import Receipt
+
+if TYPE_CHECKING:
+    from andon.observe.alerts import Alert
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Hook = TypeVar("Hook", bound=Callable[[], object])
+JobOrId = int | Job[Any]
+
+MAX_EPOCH = 2**63 - 1
+
+
+class TaskOptions(TypedDict, total=False):
+    name: str
+    queue: str
+    retries: int
+    retry_on: RetryOn
+    backoff: Duration
+    timeout: Duration | None
+    priority: int
+    scopes: Iterable[str]
+    isolated: bool
+    cron: str
+    timezone: str
+
+
+class TaskDecorator:
+    def __init__(self, app: "App", options: TaskOptions) -> None:
+        self._app = app
+        self._options = options
+
+    @overload
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]]) -> Task[P, R]: ...
+
+    @overload
+    def __call__(self, function: Callable[P, R]) -> Task[P, R]: ...
+
+    def __call__(self, function: Callable[P, Any]) -> Task[P, Any]:
+        task: Task[P, Any] = Task(self._app.database, function, **self._options)
+        if (other := self._app.tasks.get(task.name)) and _origin(other) != _origin(task):
+            raise UsageError(
+                f'two tasks are named "{task.name}": {_origin(other)} and {_origin(task)}. '
+                "Give one another name, with @app.task(name=...)."
+            )
+        self._app.tasks[task.name] = task
+        return task
+
+
+def _origin(task: Task[..., Any]) -> str:
+    return f"{task.function.__module__}.{getattr(task.function, '__qualname__', task.name)}"
+
+
+class App:
+    """It connects on first use, to `url` or else to ANDON_DATABASE_URL.
+
+    `name`, `scopes` and `lease` describe this process as an executor, if it uses `guard`.
+    Every method that waits for the database has a twin for `await`, whose name starts with `a`.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        name: str | None = None,
+        scopes: Iterable[str] = (),
+        lease: Duration = DEFAULT_LEASE,
+        on_alert: "Callable[[Alert], object] | None" = None,
+    ) -> None:
+        self.database = Database(url)
+        self.tasks: dict[str, Task[..., Any]] = {}
+        self.name = name
+        self.scopes = scope_names.scopes(scopes)
+        self.lease = lease_seconds(lease)
+        self.on_alert = on_alert
+        self.startup_hooks: list[Callable[[], object]] = []
+        self.shutdown_hooks: list[Callable[[], object]] = []
+        # A worker's runner puts its own here.
+        self.host: Host | None = None
+        self._lock = threading.Lock()
+
+    @overload
+    def task(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> Task[P, R]: ...
+
+    @overload
+    def task(self, function: Callable[P, R], /) -> Task[P, R]: ...
+
+    @overload
+    def task(self, /, **options: Unpack[TaskOptions]) -> TaskDecorator: ...
+
+    def task(self, function: Any = None, /, **options: Unpack[TaskOptions]) -> Any:
+        """Make a `def` or an `async def` a task."""
+        decorator = TaskDecorator(self, options)
+        return decorator if function is None else decorator(function)
+
+    def on_startup(self, hook: Hook) -> Hook:
+        """Run this in each runner process before its first job. It may be an `async def`."""
+        self.startup_hooks.append(hook)
+        return hook
+
+    def on_shutdown(self, hook: Hook) -> Hook:
+        """Run this in each runner process that ends by itself, after its last job."""
+        self.shutdown_hooks.append(hook)
+        return hook
+
+    def guard(
+        self,
+        *scopes: str,
+        action: str | None = None,
+        ref: object = None,
+        wait: Duration = DEFAULT_WAIT,
+    ) -> Guard:
+        """Put a block or a function under the stop. With `action`, also record that it ran."""
+        patience = DEFAULT_WAIT if wait is DEFAULT_WAIT else seconds(wait, "wait")
+        return Guard(self._host, scope_names.scopes(scopes), action, ref, patience)
+
+    def _host(self) -> Host:
+        if host := self.host:
+            return host
+        from andon.stop.local import LocalHost
+
+        with self._lock:
+            url = self.database.url
+            self.host = self.host or LocalHost(
+                url, self.name, self.scopes, self.lease, self.on_alert
+            )
+            return self.host
+
+    def close(self) -> None:
+        """Sign off as an executor and close the connections. The app can be used again."""
+        if self.host:
+            self.host.sign_off()
+        self.database.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _stop(
+        self,
+        scope: str,
+        reason: str = "",
+        *,
+        key: str | None = None,
+        who: str | None = None,
+        timeout: Duration = cord.DEFAULT_TIMEOUT,
+        on_change: Callable[[Receipt], object] | None = None,
+    ) -> Op[Receipt]:
+        """Stop a scope, and wait up to `timeout` for its receipt to be final."""
+        patience = seconds(timeout, "timeout")
+        epoch = yield from cord.record(scope, reason, key, who)
+        receipt = yield from self._receipt(epoch, timeout=patience, on_change=on_change)
+        yield from self._catch_up(epoch)
+        return receipt
+
+    def _receipt(
+        self,
+        epoch: int,
+        *,
+        timeout: Duration | None = None,
+        on_change: Callable[[Receipt], object] | None = None,
+    ) -> Op[Receipt]:
+        """How a stop stands, which can take a lease to find out. With `timeout`, wait for more."""
+        whole_number(epoch, "an epoch", 0, MAX_EPOCH)
+        patience = None if timeout is None else seconds(timeout, "timeout")
+        return cord.follow(self.database.address, epoch, patience, manage.near_names, on_change)
+
+    def _resume(
+        self,
+        scope: str,
+        epoch: int,
+        *,
+        reason: str = "",
+        who: str | None = None,
+        requeue: bool = False,
+    ) -> Op[int]:
+        """Lift the stop made at `epoch`, and return the new epoch."""
+        whole_number(epoch, "an epoch", 0, MAX_EPOCH)
+        resumed = yield from cord.resume(scope, epoch, reason, who)
+        if requeue:
+            yield from manage.requeue_stopped(epoch)
+        yield from self._catch_up(resumed)
+        return resumed
+
+    def _catch_up(self, epoch: int) -> Op[None]:
+        """So that this process's next guard already knows what this process has just done."""
+        deadline = clock() + 2
+        while self.host and self.host.gate.granted and clock() < deadline:
+            if self.host.gate.view().epoch >= epoch:
+                return
+            yield Pause(0.001)
+
+    def _job(self, job: JobOrId) -> Op[Job[Any]]:
+        """A job as it is now."""
+        record = yield from jobs.read(job_id(job))
+        task = self.tasks.get(record.task)
+        return Job(
+            record.id, self.database, lambda: task.signature.returns if task else Any, record
+        )
+
+    def _cancel(self, *jobs: JobOrId) -> Op[list[int]]:
+        """Cancel jobs and their descendants. Returns the ids of those that had not yet ended."""
+        return manage.cancel([job_id(job) for job in jobs])
+
+    def _retry(self, *jobs: JobOrId) -> Op[list[int]]:
+        """Run failed, stopped, cancelled or delayed jobs now. Returns the ids of those it moved."""
+        return manage.retry([job_id(job) for job in jobs])
+
+    def _signal(self, job: JobOrId, name: str, payload: object = None) -> Op[None]:
+        """Send what `job.wait_for(name)` waits for. It is kept until then."""
+        return manage.signal(job_id(job), name, payload)
+
+    def _approve(
+        self,
+        job: JobOrId,
+        name: str | None = None,
+        *,
+        approved: bool = True,
+        digest: str | None = None,
+        reason: str | None = None,
+        who: str | None = None,
+    ) -> Op[Approval]:
+        """Answer a job's pending approval: with `digest`, only if its details are those."""
+        return manage.approve(job_id(job), approved, name, digest, reason, cord.whoever(who))
+
+    def _limit(
+        self, scope: str, *, concurrency: int | None = None, rate: str | None = None
+    ) -> Op[None]:
+        """Replace the limit on a scope, or on `KIND:*`. With neither number, remove it."""
+        return manage.set_limit(scope, concurrency, rate)
+
+    def _status(self) -> Op[Status]:
+        """The stops in force, the executors, the queues, and whatever needs a person."""
+        return read_status(self.database.address)
+
+    stop, astop = blocking(_stop, urgent=True), awaitable(_stop, urgent=True)
+    receipt, areceipt = blocking(_receipt, urgent=True), awaitable(_receipt, urgent=True)
+    resume, aresume = blocking(_resume), awaitable(_resume)
+    job, ajob = blocking(_job), awaitable(_job)
+    cancel, acancel = blocking(_cancel), awaitable(_cancel)
+    retry, aretry = blocking(_retry), awaitable(_retry)
+    signal, asignal = blocking(_signal), awaitable(_signal)
+    approve, aapprove = blocking(_approve), awaitable(_approve)
+    limit, alimit = blocking(_limit), awaitable(_limit)
+    status, astatus = blocking(_status), awaitable(_status)

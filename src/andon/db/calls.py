@@ -1,0 +1,83 @@
+"""Calling the functions of schema `andon`, and explaining their refusals."""
+
+import re
+from functools import cache
+from typing import Any
+
+import msgspec
+
+from andon.db.ops import Op, Query, Rows, T
+from andon.errors import AndonError, Blind, DatabaseError, NotFound, SetupError, UsageError
+
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+
+
+def call(function: str, *arguments: object) -> Op[Any]:
+    """The value of `andon.function(arguments)`."""
+    rows = yield from explained(Query(_statement(function, len(arguments)), arguments))
+    return rows[0][0]
+
+
+def call_json(kind: type[T], function: str, *arguments: object) -> Op[T]:
+    """The same for a function that returns JSON, decoded as `kind`."""
+    return msgspec.json.decode((yield from call(function, *arguments)) or "null", type=kind)
+
+
+@cache
+def _statement(function: str, count: int) -> str:
+    return f"SELECT andon.{function}({', '.join(f'${n + 1}' for n in range(count))})"
+
+
+def as_json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def storable(text: str) -> str:
+    """PostgreSQL's text holds neither NUL nor lone surrogates, so spell those out."""
+    return _UNSTORABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def explained(query: Query) -> Op[Rows]:
+    try:
+        return (yield query)
+    except DatabaseError as error:
+        raise (yield from _explain(error)) from None
+
+
+def _explain(error: DatabaseError) -> Op[AndonError]:
+    match error.sqlstate:
+        case "22023":
+            return UsageError(str(error))
+        case "P0002":
+            return NotFound(str(error))
+        case "3F000" | "42883":
+            return SetupError(f"schema andon is missing or old ({error}). Run `andon migrate`.")
+        case "25006":
+            return SetupError(f"the database is read-only ({error}). Connect to the primary.")
+        case "53100":
+            advice = "The database's disk is full: free some space, then try again."
+            return DatabaseError(f"{error}. {advice}", error.sqlstate)
+        case "42501":
+            return (yield from _explain_refusal(error))
+    return error
+
+
+def _explain_refusal(error: DatabaseError) -> Op[AndonError]:
+    """A missing privilege and row-level security share their code."""
+    try:
+        if blind := (yield from blindness()):
+            return blind
+    except DatabaseError:
+        pass  # The refusal has aborted the caller's own transaction.
+    if "row-level security" in str(error):
+        return Blind(str(error), "-- Run `andon status` for the fix.")
+    return SetupError(
+        f"{error}. This role may not do that. As the schema's owner, run "
+        "`andon grant ROLE --as producer|worker|operator|viewer`."
+    )
+
+
+def blindness() -> Op[Blind | None]:
+    """Whether row-level security applies to the role that Andon's functions run as."""
+    rows = yield Query("SELECT cause, fix FROM andon.blindness()")
+    return Blind(*rows[0]) if rows else None

@@ -1,0 +1,254 @@
+"""Andon's own connections: autocommit, with deadlines, and tied to no thread or event loop.
+
+Statements go straight to libpq, unnamed, so they also work through a transaction-mode pooler.
+"""
+
+import contextlib
+import os
+import select
+import threading
+import time
+from collections.abc import Generator
+from typing import Any
+
+import psycopg
+from psycopg import pq
+from psycopg.adapt import PyFormat, Transformer
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.types.string import TextLoader
+
+from andon.db.failures import translate
+from andon.db.ops import Query, Replicated, Rows
+from andon.db.url import describe
+from andon.errors import DatabaseError, SetupError, Unreachable
+
+SCHEMA_VERSION = 1
+REPLICATION_SECONDS = 2.0
+
+# Without these, a connection to a host that vanished waits for hours.
+DEFAULT_OPTIONS = {
+    "connect_timeout": 5,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 25_000,
+    "fallback_application_name": "andon",
+}
+
+# libpq gives no code for a failed login, only words.
+LOGIN_ADVICE = {
+    "password": "Check the user and password in the database URL.",
+    "does not exist": "Check the names in the database URL.",
+    "pg_hba.conf": "Allow this user and host in the server's pg_hba.conf.",
+}
+
+GREETING = """
+SELECT pg_is_in_recovery(), to_regnamespace('andon') IS NOT NULL,
+       set_config('client_connection_check_interval', '1s', false)
+"""
+
+# A forked child must neither use nor close its parent's connections.
+_inherited: list[object] = []
+
+
+def connect(url: str, **options: Any) -> psycopg.Connection[Any]:
+    """A plain psycopg connection in autocommit mode, or an error that gives the next step."""
+    given = conninfo_to_dict(url)
+    defaults = DEFAULT_OPTIONS | options
+    if "," in str(given.get("host", "")):
+        defaults["target_session_attrs"] = "primary"
+    settings: dict[str, Any] = defaults | given | {"client_encoding": "UTF8"}
+    try:
+        return psycopg.connect(autocommit=True, prepare_threshold=None, **settings)
+    except psycopg.Error as error:
+        reason = str(error).strip().splitlines()[0].rpartition("failed: ")[2]
+        reason = reason.removeprefix("FATAL:").strip()
+    message = f"cannot connect to {describe(url)}: {reason}."
+    for words, advice in LOGIN_ADVICE.items():
+        if words in reason:
+            raise SetupError(f"{message} {advice}")
+    raise Unreachable(f"{message} Check that PostgreSQL is running and reachable there.")
+
+
+def standby_error(url: str) -> SetupError:
+    return SetupError(
+        f"{describe(url)} is a read-only standby. Point the database URL at the primary."
+    )
+
+
+class Connection:
+    """One connection to a primary that has this release's schema."""
+
+    def __init__(self, url: str, **options: Any) -> None:
+        self._pid = os.getpid()
+        self._owner = connect(url, **options)
+        self._owner.adapters.register_loader("json", TextLoader)
+        notices = self._notices = list[str | None]()
+        self._owner.add_notice_handler(lambda notice: notices.append(notice.severity_nonlocalized))
+        self._wire = self._owner.pgconn
+        self._adapter = Transformer(self._owner)
+        self._poll = select.poll()
+        self.socket = self._wire.socket
+        try:
+            self._greet(url)
+        except BaseException:
+            self.close()
+            raise
+
+    def _greet(self, url: str) -> None:
+        standby, installed, _ = self.fetch(Query(GREETING), 10)[0]
+        if standby:
+            raise standby_error(url)
+        if not installed:
+            raise SetupError(f"{describe(url)} has no schema andon. Run `andon migrate`.")
+        try:
+            version = self.fetch(Query("SELECT andon.version()"), 10)[0][0]
+        except DatabaseError as error:
+            if error.sqlstate == "42501":
+                user = self._owner.info.user
+                raise SetupError(
+                    f'role "{user}" may not use schema andon. As the schema\'s owner, run '
+                    f"`andon grant {user} --as producer|worker|operator|viewer`."
+                ) from None
+            if error.sqlstate != "42883":
+                raise
+            version = 0
+        if version != SCHEMA_VERSION:
+            step = "Run `andon migrate`" if version < SCHEMA_VERSION else "Upgrade Andon here"
+            raise SetupError(
+                f"{describe(url)} has version {version} of schema andon, and this Andon needs "
+                f"version {SCHEMA_VERSION}. {step}."
+            )
+
+    @property
+    def closed(self) -> bool:
+        return self._owner.closed
+
+    def close(self) -> None:
+        if self._pid == os.getpid():
+            self._owner.close()
+        else:
+            _inherited.append(self._owner)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_owner"):
+            self.close()
+
+    def notifications(self) -> list[str]:
+        """The payloads that have arrived. Raises `Unreachable` if the server has hung up."""
+        try:
+            self._poll.register(self.socket, select.POLLIN)
+            while self._poll.poll(0):
+                self._wire.consume_input()
+        except psycopg.Error as error:
+            self.close()
+            raise translate(error) from None
+        return [notice.extra.decode() for notice in iter(self._wire.notifies, None)]
+
+    def fetch(self, query: Query, timeout: float | None = None) -> Rows:
+        timeout = REPLICATION_SECONDS if isinstance(query, Replicated) else timeout
+        deadline = None if timeout is None else time.monotonic() + timeout
+        steps = self._steps(query)
+        try:
+            while True:
+                self._poll.register(self.socket, next(steps))
+                left = None if deadline is None else max(deadline - time.monotonic(), 0) * 1000
+                if not self._poll.poll(left):
+                    raise self._give_up(timeout)
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+        finally:
+            steps.close()
+
+    async def afetch(self, query: Query, timeout: float | None = None) -> Rows:
+        import asyncio
+
+        loop = asyncio.get_running_loop()
+        timeout = REPLICATION_SECONDS if isinstance(query, Replicated) else timeout
+        deadline = None if timeout is None else time.monotonic() + timeout
+        steps = self._steps(query)
+        try:
+            while True:
+                writing = next(steps) & select.POLLOUT
+                left = None if deadline is None else deadline - time.monotonic()
+                if not await ready(loop, self.socket, left, writing=bool(writing)):
+                    raise self._give_up(timeout)
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+        finally:
+            steps.close()
+
+    def _steps(self, query: Query) -> Generator[int, None, Rows]:
+        """Run a statement, yielding the socket events to wait for."""
+        wire, adapter = self._wire, self._adapter
+        self._notices.clear()
+        try:
+            values = adapter.dump_sequence(query.params, [PyFormat.AUTO] * len(query.params))
+        except (psycopg.Error, UnicodeError) as error:
+            raise DatabaseError(f"PostgreSQL cannot store this text: {error}", "22023") from None
+        results = []
+        try:
+            wire.send_query_params(query.sql.encode(), values, adapter.types, adapter.formats)
+            while wire.flush():
+                yield select.POLLIN | select.POLLOUT
+                wire.consume_input()
+            while True:
+                while wire.is_busy():
+                    yield select.POLLIN
+                    wire.consume_input()
+                if (result := wire.get_result()) is None:
+                    break
+                results.append(result)
+        except BaseException as error:
+            # Its reply may still come, and would be taken for the next statement's.
+            self.close()
+            if isinstance(error, psycopg.Error):
+                raise translate(error) from None
+            raise
+        for result in results:
+            if result.status == pq.ExecStatus.FATAL_ERROR:
+                failure = translate(psycopg.errors.error_from_result(result))
+                if wire.status == pq.ConnStatus.BAD and not failure.sqlstate:
+                    failure = Unreachable(str(failure))
+                if isinstance(failure, Unreachable):
+                    self.close()
+                raise failure
+        # A wait for the standbys that somebody cancels reports success, with only a warning.
+        if isinstance(query, Replicated) and "WARNING" in self._notices:
+            raise DatabaseError("the wait for a synchronous standby was cancelled", "57014")
+        adapter.set_pgresult(results[-1])
+        return adapter.load_rows(0, results[-1].ntuples, tuple)
+
+    def _give_up(self, timeout: float | None) -> Unreachable:
+        # A commit that waits for an absent standby would keep its connection slot for ever.
+        def cancel() -> None:
+            with contextlib.suppress(psycopg.Error):
+                request.blocking()
+            request.finish()
+
+        with contextlib.suppress(psycopg.Error, RuntimeError):
+            request = self._wire.cancel_conn()
+            threading.Thread(target=cancel, name="andon-cancel", daemon=True).start()
+        return Unreachable(f"the database gave no answer in {timeout:g} s")
+
+
+async def ready(loop: Any, socket: int, timeout: float | None, *, writing: bool = False) -> bool:
+    """Wait until the socket can be read, or written if asked. False if the time ran out."""
+    outcome = loop.create_future()
+
+    def settle(value: bool) -> None:
+        if not outcome.done():
+            outcome.set_result(value)
+
+    timer = None if timeout is None else loop.call_later(timeout, settle, False)
+    loop.add_reader(socket, settle, True)
+    if writing:
+        loop.add_writer(socket, settle, True)
+    try:
+        return await outcome  # type: ignore[no-any-return]
+    finally:
+        if timer:
+            timer.cancel()
+        loop.remove_reader(socket)
+        if writing:
+            loop.remove_writer(socket)

@@ -1,0 +1,138 @@
+"""A few connections, shared by threads and by any number of event loops."""
+
+import os
+import threading
+import weakref
+from collections import deque
+from concurrent.futures import Future
+
+from andon.db import ops
+from andon.db.connection import Connection
+from andon.db.ops import Op, Query, Rows, T
+from andon.errors import DatabaseError, Unreachable
+
+DEFAULT_SIZE = 4
+
+# Each statement is a transaction of its own, so one that lost a race can simply be sent again.
+LOST_RACE = ("40001", "40P01")
+TRIES = 20
+
+_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
+
+
+class Slots:
+    """A fair semaphore that can be waited for with or without blocking."""
+
+    def __init__(self, count: int) -> None:
+        self._free = count
+        self._waiting: deque[Future[None]] = deque()
+        self._lock = threading.Lock()
+
+    def take(self) -> Future[None] | None:
+        """None if a slot was free. Else a future that is done when one has been handed over."""
+        with self._lock:
+            if self._free:
+                self._free -= 1
+                return None
+            self._waiting.append(turn := Future[None]())
+            return turn
+
+    def give_back(self, turn: Future[None] | None) -> None:
+        with self._lock:
+            if turn is not None and turn.cancel():
+                return
+            while self._waiting:
+                if (following := self._waiting.popleft()).set_running_or_notify_cancel():
+                    following.set_result(None)
+                    return
+            self._free += 1
+
+
+class Pool:
+    """Lends a connection for one statement at a time. It connects on first use."""
+
+    def __init__(self, url: str, size: int = DEFAULT_SIZE, timeout: float | None = None) -> None:
+        self.url = url
+        self._size = size
+        self._timeout = timeout
+        self._reset()
+        _pools.add(self)
+
+    def _reset(self) -> None:
+        self._idle: list[Connection] = []
+        # Apart, or a blocking call on an event loop could wait for the tasks that it is blocking.
+        self._slots = Slots(self._size)
+        self._async_slots = Slots(self._size)
+
+    def run(self, op: Op[T]) -> T:
+        return ops.run(op, self.fetch)
+
+    async def arun(self, op: Op[T]) -> T:
+        return await ops.arun(op, self.afetch)
+
+    def fetch(self, query: Query) -> Rows:
+        slots, connection = self._slots, None
+        turn = slots.take()
+        try:
+            if turn:
+                turn.result()
+            connection = self._reuse() or Connection(self.url)
+            for _ in range(TRIES):
+                try:
+                    return connection.fetch(query, self._timeout)
+                except DatabaseError as error:
+                    if error.sqlstate not in LOST_RACE:
+                        raise
+            return connection.fetch(query, self._timeout)
+        finally:
+            self._keep(connection)
+            slots.give_back(turn)
+
+    async def afetch(self, query: Query) -> Rows:
+        import asyncio
+
+        slots, connection = self._async_slots, None
+        turn = slots.take()
+        try:
+            if turn:
+                await asyncio.wrap_future(turn)
+            connection = self._reuse() or await asyncio.to_thread(Connection, self.url)
+            for _ in range(TRIES):
+                try:
+                    return await connection.afetch(query, self._timeout)
+                except DatabaseError as error:
+                    if error.sqlstate not in LOST_RACE:
+                        raise
+            return await connection.afetch(query, self._timeout)
+        finally:
+            self._keep(connection)
+            slots.give_back(turn)
+
+    def _reuse(self) -> Connection | None:
+        while True:
+            try:
+                connection = self._idle.pop()
+                connection.notifications()
+            except IndexError:
+                return None
+            except Unreachable:
+                continue
+            return connection
+
+    def _keep(self, connection: Connection | None) -> None:
+        if connection and not connection.closed:
+            self._idle.append(connection)
+
+    def close(self) -> None:
+        """Close the idle connections. The pool can be used again."""
+        idle, self._idle = self._idle, []
+        for connection in idle:
+            connection.close()
+
+
+def _after_fork() -> None:
+    for pool in _pools:
+        pool._reset()
+
+
+os.register_at_fork(after_in_child=_after_fork)

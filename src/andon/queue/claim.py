@@ -1,0 +1,164 @@
+"""A worker's exchange with the queue: the attempts that ended go in, new jobs come out."""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Literal
+
+import msgspec
+
+from andon.db.calls import as_json, explained
+from andon.db.ops import Op, Query
+
+# Of results in one exchange. The claim has the same bound for arguments.
+MAX_RESULT_BYTES = 32 * 1024 * 1024
+
+EXCHANGE = "CALL andon.exchange($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, NULL, NULL)"
+
+OutcomeKind = Literal[
+    "retry", "failed", "stopped", "cancelled", "released", "waiting", "turned_away"
+]
+
+
+class Outcome(msgspec.Struct, omit_defaults=True):
+    """Any end of an attempt but success. See `andon._outcome`."""
+
+    id: int
+    attempt: int
+    kind: OutcomeKind
+    error: str | None = None
+    traceback: str | None = None
+    delay: float | None = None
+    stop: int | None = None
+    scope: str | None = None
+    waiting_for: str | None = None
+    until: datetime | None = None
+
+
+class Done(msgspec.Struct):
+    """Jobs that succeeded. `results` has a line for each, which is empty for None."""
+
+    ids: list[int]
+    attempts: list[int]
+    results: str
+
+
+class Group(msgspec.Struct, array_like=True):
+    """Claimed jobs that differ only in id and arguments."""
+
+    task: str
+    queue: str
+    scopes: list[str] | None
+    attempt: int
+    failures: int
+    priority: int
+    limited: bool
+    trace: str | None
+    ids: list[int]
+    lines: str = ""
+
+
+class Claimed(msgspec.Struct):
+    groups: list[Group] | None = None
+    place: str | None = None
+    # Another claim at once would find more, even if this one came up short.
+    more: bool = False
+    # Limited jobs may be due, but somebody else held them.
+    contended: bool = False
+    # Seconds until a job that is not due now may be.
+    due_in: float | None = None
+    unregistered: bool = False
+    # The database is at another epoch than the worker's gate.
+    behind: bool = False
+
+
+def text_array(texts: Iterable[str]) -> str:
+    """As PostgreSQL writes it. For printable text, JSON's quoting is the same."""
+    return "{" + as_json(list(texts))[1:-1] + "}"
+
+
+def _number_array(numbers: list[int]) -> str | None:
+    return "{" + as_json(numbers)[1:-1] + "}" if numbers else None
+
+
+class Claimer:
+    def __init__(self, executor: str, queues: Sequence[str]) -> None:
+        self._executor = executor
+        self._queues = list(queues)
+        self._queue_array = text_array(queues)
+        self._tasks = "{}"
+        # For each queue, the rank and id at which the last claim ended.
+        self._resume_at: dict[str, tuple[int, int]] = {}
+        self._place = ""
+        self._lap_found_work = False
+
+    def serve(self, tasks: Iterable[str]) -> None:
+        self._tasks = text_array(tasks)
+
+    @property
+    def arrays(self) -> tuple[str, str]:
+        return self._queue_array, self._tasks
+
+    @property
+    def from_the_top(self) -> bool:
+        """Whether the next claim will look at every ready job."""
+        return not self._resume_at
+
+    def rewind(self) -> None:
+        """Retries and late commits land behind where the last claim ended."""
+        self._resume_at = {}
+
+    def exchange(
+        self, done: Sequence[Done], outcomes: Sequence[Outcome], want: int, head: str | None
+    ) -> Op[Claimed]:
+        ids = done[0].ids if len(done) == 1 else [id for each in done for id in each.ids]
+        attempts = [attempt for each in done for attempt in each.attempts]
+        results = "\n".join([each.results for each in done])
+        arguments = (
+            self._executor,
+            _number_array(ids),
+            _number_array(attempts),
+            results if len(results) >= len(ids) > 0 else None,
+            as_json(outcomes) if outcomes else None,
+            str(want),
+            head,
+            self._queue_array,
+            self._tasks,
+            as_json(self._resume_at),
+            self._place,
+        )
+        summary, lines = (yield from explained(Query(EXCHANGE, arguments)))[0]
+        claimed = _decoder.decode(summary)
+        if claimed.groups:
+            self._take(claimed.groups, lines)
+        if claimed.place is not None:
+            self._lap_found_work |= any(group.limited for group in claimed.groups or ())
+            # A round of the lanes that began midway has not yet seen the first of them.
+            claimed.more |= bool(claimed.place or (self._place and self._lap_found_work))
+            claimed.more &= not claimed.contended
+            self._place = claimed.place
+            self._lap_found_work &= bool(claimed.place)
+        return claimed
+
+    def _take(self, groups: list[Group], lines: str) -> None:
+        if len(groups) == 1:
+            groups[0].lines = lines
+        else:
+            split, start = lines.split("\n"), 0
+            for group in groups:
+                group.lines = "\n".join(split[start : (start := start + len(group.ids))])
+            groups.sort(key=lambda group: (-group.priority, group.ids[0]))
+        ends: dict[str, tuple[int, int]] = {}
+        for group in groups:
+            if not group.limited:
+                end = (-group.priority, max(group.ids))
+                ends[group.queue] = max(end, ends.get(group.queue, end))
+        self._resume_at |= ends
+        # Queues take turns: the next claim starts after the last one that gave jobs.
+        if len(self._queues) > 1:
+            served = {group.queue for group in groups}
+            last = max(n for n, queue in enumerate(self._queues) if queue in served)
+            self._queues = self._queues[last + 1 :] + self._queues[: last + 1]
+            self._queue_array = text_array(self._queues)
+
+
+_decoder = msgspec.json.Decoder(Claimed)

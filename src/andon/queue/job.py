@@ -1,0 +1,203 @@
+"""A job, as those who enqueue or look at it see it."""
+
+from collections.abc import Callable
+from datetime import datetime
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+import msgspec
+
+from andon.db.calls import call, call_json
+from andon.db.database import Database
+from andon.db.durations import Duration, seconds
+from andon.db.ops import Op, Pause
+from andon.db.twins import awaitable, blocking
+from andon.errors import JobFailed, TimedOut, Unreachable, UsageError
+from andon.queue import codec
+from andon.stop.clock import clock
+
+R = TypeVar("R")
+
+
+class JobState(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    WAITING = "waiting"
+    DONE = "done"
+    FAILED = "failed"
+    STOPPED = "stopped"
+    CANCELLED = "cancelled"
+
+
+class AttemptError(msgspec.Struct, frozen=True):
+    attempt: int
+    at: datetime
+    executor: str | None
+    error: str
+    traceback: str | None
+
+
+class Step(msgspec.Struct, frozen=True):
+    name: str
+    at: datetime
+    finished: bool
+
+
+class Approval(msgspec.Struct, frozen=True):
+    """A question to a person. It is true only if they said yes."""
+
+    approved: bool | None
+    who: str | None = None
+    reason: str | None = None
+    job: int = 0
+    name: str = ""
+    digest: str = ""
+    details: Any = None
+    asked_at: datetime | None = None
+    expires_at: datetime | None = None
+    answered_at: datetime | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.approved)
+
+    def parsed(self) -> "Approval":
+        """From the database, whose details are still JSON text."""
+        return msgspec.structs.replace(self, details=codec.load(self.details))
+
+
+class JobRecord(msgspec.Struct):
+    """Everything that is stored about one job."""
+
+    id: int
+    task: str
+    queue: str
+    state: JobState
+    priority: int
+    attempt: int
+    failures: int
+    scopes: list[str]
+    parent: int | None
+    unique_key: str | None
+    enqueued_at: datetime
+    run_at: datetime | None
+    started_at: datetime | None
+    finished_at: datetime | None
+    waiting_for: str | None
+    # It was cancelled while running, and its worker has not yet ended it.
+    cancelling: bool
+    # The epoch of the stop that interrupted it.
+    stop: int | None
+    error: str | None
+    arguments: Any
+    result: Any
+    progress: Any
+    errors: list[AttemptError]
+    steps: list[Step]
+    approvals: list[Approval]
+
+
+class Ending(msgspec.Struct):
+    state: JobState
+    result: str | None
+    error: str | None
+
+
+def job_id(job: "int | Job[Any]") -> int:
+    id = getattr(job, "id", job)
+    if type(id) is not int or not 0 < id < 2**63:
+        raise UsageError(f"a job's id is a positive whole number, not {job!r}.")
+    return id
+
+
+def read(id: int) -> Op[JobRecord]:
+    record = yield from call_json(JobRecord, "read_job", id)
+    for name in ("arguments", "result", "progress"):
+        setattr(record, name, codec.load(getattr(record, name)))
+    record.approvals = [approval.parsed() for approval in record.approvals]
+    return record
+
+
+class Job(Generic[R]):
+    """A job's `id`, its `result()`, and the fields of `JobRecord`.
+
+    From `app.job`, or after `refresh()`, the fields are those of that moment. Otherwise each is
+    read from the database when it is asked for.
+    """
+
+    __slots__ = ("_hint", "_record", "database", "id")
+
+    if TYPE_CHECKING:
+        task: str
+        queue: str
+        state: JobState
+        attempt: int
+        error: str | None
+        errors: list[AttemptError]
+
+    def __init__(
+        self,
+        id: int,
+        database: Database,
+        hint: Callable[[], object],
+        record: JobRecord | None = None,
+    ) -> None:
+        self.id = id
+        self.database = database
+        self._hint = hint
+        self._record = record
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in JobRecord.__struct_fields__:
+            raise AttributeError(f"a job has no {name!r}")
+        return getattr(self.record, name)
+
+    @property
+    def record(self) -> JobRecord:
+        return self._record or self.database.run(read(self.id))
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Job) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return self.id
+
+    def result(self, timeout: Duration | None = None) -> R:
+        """Wait for what the handler returned. Raises `JobFailed`, or `TimedOut`."""
+        return self.database.run(self._result(timeout))
+
+    async def aresult(self, timeout: Duration | None = None) -> R:
+        return await self.database.arun(self._result(timeout))
+
+    def _result(self, timeout: Duration | None) -> Op[R]:
+        started, patience = clock(), None if timeout is None else seconds(timeout, "timeout")
+        while True:
+            why = "has not finished"
+            try:
+                if ending := (yield from _ending(self.id)):
+                    break
+            except Unreachable as error:
+                why = f"cannot be read ({error})"
+            waited = clock() - started
+            if patience is not None and waited >= patience:
+                raise TimedOut(
+                    f"job {self.id} {why} after {patience:g} s. See `andon why {self.id}`."
+                )
+            yield Pause(min(max(waited / 10, 0.001), 0.25))
+        if ending.state is not JobState.DONE:
+            reason = f": {ending.error}" if ending.error else ""
+            raise JobFailed(f"job {self.id} is {ending.state}{reason}", self.id, ending.state)
+        return codec.load(ending.result, self._hint())  # type: ignore[no-any-return]
+
+    def _refresh(self) -> Op[Self]:
+        self._record = yield from read(self.id)
+        return self
+
+    refresh, arefresh = blocking(_refresh), awaitable(_refresh)
+
+
+def _ending(id: int) -> Op[Ending | None]:
+    text = yield from call("read_result", id)
+    return msgspec.json.decode(text, type=Ending) if text else None

@@ -1,0 +1,97 @@
+"""Cron schedules: one job for each tick, whichever worker gets there first."""
+
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from andon.db.calls import call_json
+from andon.db.ops import Op
+from andon.errors import UsageError
+
+if TYPE_CHECKING:
+    from andon.queue.task import TaskSpec
+
+NICKNAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+
+
+class Schedule(msgspec.Struct, frozen=True):
+    expression: str
+    timezone: str
+
+    @classmethod
+    def checked(cls, expression: str, timezone: str) -> "Schedule":
+        import zoneinfo
+
+        from cronsim import CronSimError
+
+        zone = str(timezone).strip()
+        try:
+            zoneinfo.ZoneInfo(zone)
+        except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+            spellings = {name.lower(): name for name in zoneinfo.available_timezones()}
+            if not (zone := spellings.get(zone.lower().replace(" ", "_"), "")):
+                raise UsageError(
+                    f"{timezone!r} is no time zone. Try Europe/Paris or UTC."
+                ) from None
+        text = " ".join(str(expression).lower().split())
+        schedule = cls(NICKNAMES.get(text, text), zone)
+        try:
+            schedule.after(datetime.now(UTC))
+        except (CronSimError, StopIteration) as error:
+            raise UsageError(
+                f"{expression!r} is no cron schedule ({error or 'it never comes'}). "
+                "Its fields are minute, hour, day, month and weekday, as in '0 9 * * mon-fri'."
+            ) from None
+        return schedule
+
+    def after(self, moment: datetime) -> datetime:
+        """The next tick. A skipped local time comes once after the gap, a repeated one once."""
+        import zoneinfo
+
+        from cronsim import CronSim
+
+        ticks = CronSim(self.expression, moment.astimezone(zoneinfo.ZoneInfo(self.timezone)))
+        # Compared in UTC: in a repeated hour, local times compare without regard to which pass.
+        return next(utc for tick in ticks if (utc := tick.astimezone(UTC)) > moment)
+
+    def latest(self, since: datetime, now: datetime) -> datetime | None:
+        """The last tick after `since` and not after `now`."""
+        if (tick := self.after(since)) > now:
+            return None
+        # Halving the span, as there may be millions of ticks in it.
+        end = now
+        while end - tick > timedelta(seconds=1):
+            middle = tick + (end - tick) / 2
+            if (later := self.after(middle)) <= now:
+                tick = later
+            else:
+                end = middle
+        following = self.after(tick)
+        return following if following <= now else tick
+
+
+class Ticker:
+    """Ticks that passed while no worker ran get one job between them."""
+
+    def __init__(self, task: "TaskSpec", schedule: Schedule) -> None:
+        self._task = task
+        self._schedule = schedule
+        self._last: datetime | None = None
+        self.next_at = datetime.min.replace(tzinfo=UTC)
+
+    def tick(self) -> Op[None]:
+        task, schedule = self._task, self._schedule
+        due = self._last and schedule.latest(self._last, datetime.now(UTC))
+        name = f"{task.name} {schedule.expression} {schedule.timezone}"
+        job = (task.name, "{}", task.queue, sorted(task.scopes), task.priority)
+        self._last = yield from call_json(datetime, "tick", name, due, *job)
+        self.next_at = schedule.after(self._last)

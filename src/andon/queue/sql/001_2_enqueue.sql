@@ -1,0 +1,195 @@
+-- Putting jobs in, and deciding where each one waits.
+
+-- For functions whose plans must not depend on statistics, which lag far behind a queue.
+CREATE FUNCTION andon._pin_plans(routine regproc) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE 'ALTER FUNCTION ' || routine::oid::regprocedure
+        || ' SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off'
+        || ' SET enable_sort = off SET enable_hashjoin = off SET enable_mergejoin = off SET enable_memoize = off';
+END $$;
+
+CREATE FUNCTION andon._carried(queue text, task text, scopes text[]) RETURNS text[]
+LANGUAGE sql IMMUTABLE
+RETURN ARRAY['all', 'queue:' || queue, 'task:' || andon._fold(task)] || scopes;
+
+-- The limit on one scope. Its own takes the place of its kind's.
+CREATE FUNCTION andon._limit_on(carried text) RETURNS SETOF andon.limits LANGUAGE sql STABLE AS $$
+    SELECT * FROM andon.limits WHERE scope = carried COLLATE "C"
+    UNION ALL
+    SELECT * FROM andon.limits WHERE scope = substring(carried FOR strpos(carried, ':')) || '*' COLLATE "C"
+    LIMIT 1
+$$;
+
+-- The limited scope that a job lines up under: one that keeps order, else the narrowest.
+CREATE FUNCTION andon._lane(queue text, task text, scopes text[], OUT lane text, OUT ordered boolean)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    SELECT carried, rule.concurrency = 1 INTO lane, ordered
+    FROM unnest(andon._carried(queue, task, scopes)) AS carried, andon._limit_on(carried) AS rule
+    ORDER BY rule.concurrency IS DISTINCT FROM 1, rule.scope = carried, rule.concurrency, carried
+    LIMIT 1;
+END $$;
+
+-- Where a due job waits. It only saves the claim work: the claim decides for itself what may run.
+CREATE FUNCTION andon._placement(
+    queue text, task text, scopes text[],
+    OUT stage andon.stage, OUT lane text, OUT ordered boolean, OUT limits_version integer
+) LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    stops jsonb;
+    any_limits boolean;
+    scope text;
+BEGIN
+    SELECT head.stopped, settings.limited, settings.limits_version
+    INTO STRICT stops, any_limits, limits_version FROM andon.head, andon.settings;
+    IF any_limits THEN
+        SELECT * INTO lane, ordered FROM andon._lane(queue, task, scopes);
+    END IF;
+    stage := CASE WHEN lane IS NULL THEN 'ready' ELSE 'held' END;
+    ordered := coalesce(ordered, false);
+    -- A claim skips a stopped queue whole, so those jobs are not in its way.
+    IF stops <> '{}' AND NOT ordered THEN
+        FOREACH scope IN ARRAY scopes || ('task:' || andon._fold(task)) LOOP
+            IF stops ? scope THEN
+                stage := 'parked';
+                lane := scope;
+                EXIT;
+            END IF;
+        END LOOP;
+    END IF;
+END $$;
+
+-- NOTIFY holds a lock of the whole cluster through its commit, so producers that all sent one
+-- would commit one at a time. Of those that begin together only one does; a woken worker looks again.
+CREATE FUNCTION andon._ring(queue text) RETURNS boolean LANGUAGE sql
+RETURN pg_try_advisory_xact_lock(
+        1634624512 + (hashtext(queue) & 255), (date_part('epoch', now()) * 100)::bigint::bit(31)::integer)
+    AND pg_notify('andon_jobs', queue) IS NULL;
+
+-- Moves jobs that are not running, and that the caller has locked, to where they now belong.
+CREATE FUNCTION andon._place(ids bigint[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    moment timestamptz := clock_timestamp();
+BEGIN
+    IF coalesce(cardinality(ids), 0) = 0 THEN
+        RETURN;
+    END IF;
+    WITH shapes AS MATERIALIZED (
+        SELECT queue, task, scopes, array_agg(id) AS members FROM andon.jobs WHERE id = ANY (ids)
+        GROUP BY queue, task, scopes
+    ), placed AS MATERIALIZED (
+        SELECT unnest(members) AS id, placement.*
+        FROM shapes, andon._placement(queue, task, scopes) AS placement, andon._ring(queue)
+    )
+    UPDATE andon.jobs SET
+        -- Where order is kept, a job that is waiting to retry keeps its place at the front.
+        (stage, lane) = (
+            SELECT CASE WHEN later THEN 'scheduled' ELSE placed.stage END, CASE WHEN NOT later THEN placed.lane END
+            FROM (SELECT run_at > moment AND NOT (placed.ordered AND failures > 0)) AS wait (later)),
+        limits_version = placed.limits_version,
+        waiting_for = NULL
+    FROM placed WHERE jobs.id = placed.id;
+END $$;
+
+-- Takes checked input: one JSON object a line, and folded names. Returns the ids, in order.
+CREATE FUNCTION andon.enqueue_lines(
+    task text, lines text, queue text, scopes text[], priority integer,
+    delay double precision, run_at timestamptz, unique_key text, parent bigint, trace text
+) RETURNS text LANGUAGE plpgsql AS $$
+#variable_conflict use_column
+DECLARE
+    moment timestamptz := clock_timestamp();
+    due timestamptz := coalesce(run_at, moment + make_interval(secs => delay), moment);
+    placement record := andon._placement(queue, task, scopes);
+    ids text;
+BEGIN
+    IF due > moment THEN
+        placement.stage := 'scheduled';
+        placement.lane := NULL;
+    END IF;
+    scopes := nullif(scopes, '{}');
+    IF unique_key IS NULL THEN
+        WITH added AS (
+            INSERT INTO andon.jobs (enqueued_at, run_at, stage, lane, limits_version, priority, queue, task,
+                                    arguments, scopes, parent, trace)
+            SELECT moment, due, placement.stage, placement.lane, placement.limits_version, priority, queue, task,
+                   string_to_table(lines COLLATE "C", E'\n'), scopes, parent, trace
+            RETURNING id
+        )
+        SELECT string_agg(id::text, ',') INTO ids FROM added;
+    END IF;
+    -- The job that holds the key may finish between the two statements, hence the loop.
+    FOR try IN 1..CASE WHEN unique_key IS NULL THEN 0 ELSE 100 END LOOP
+        INSERT INTO andon.jobs (enqueued_at, run_at, stage, lane, limits_version, priority, queue, task,
+                                arguments, scopes, parent, trace, unique_key)
+        SELECT moment, due, placement.stage, placement.lane, placement.limits_version, priority, queue, task,
+               lines, scopes, parent, trace, unique_key
+        ON CONFLICT (task, unique_key) WHERE unique_key IS NOT NULL DO NOTHING
+        RETURNING id INTO ids;
+        EXIT WHEN FOUND;
+        SELECT id INTO ids FROM andon.jobs
+        WHERE task = enqueue_lines.task COLLATE "C" AND unique_key = enqueue_lines.unique_key COLLATE "C";
+        EXIT WHEN FOUND;
+    END LOOP;
+    IF ids IS NULL THEN
+        RAISE EXCEPTION 'the job was not stored: a trigger or rule on andon.jobs discards it';
+    END IF;
+    placement.ordered := andon._ring(queue);
+    RETURN ids;
+END $$;
+SELECT andon._expose('andon.enqueue_lines', 'producer worker operator');
+
+-- Enqueues from any language. The queue and scopes that a worker declared for the task apply.
+CREATE FUNCTION andon.enqueue(
+    task text, arguments jsonb DEFAULT '{}', queue text DEFAULT NULL, priority integer DEFAULT 0,
+    delay interval DEFAULT NULL, run_at timestamptz DEFAULT NULL, unique_key text DEFAULT NULL,
+    scopes text[] DEFAULT NULL
+) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    declared andon.tasks;
+    line text := arguments;
+BEGIN
+    task := btrim(task);
+    SELECT * INTO declared FROM andon.tasks WHERE name = task COLLATE "C";
+    queue := coalesce(andon._fold(queue), declared.queue, 'default');
+    IF coalesce(length(task) NOT BETWEEN 1 AND 200 OR length(queue) NOT BETWEEN 1 AND 200, true)
+        OR task || queue ~ '[\x01-\x1f\x7f-\x9f]' THEN
+        PERFORM andon._refuse('the names of a task and of a queue need 1 to 200 printable characters');
+    ELSIF jsonb_typeof(arguments) IS DISTINCT FROM 'object' THEN
+        PERFORM andon._refuse('arguments must be a JSON object, such as {"ticket": 7}');
+    ELSIF octet_length(line) > 16 * 1024 * 1024 THEN
+        PERFORM andon._refuse('the arguments are over the limit of 16 MiB');
+    ELSIF length(line) > 200 AND arguments @? 'strict $.**{101}' THEN
+        PERFORM andon._refuse('the arguments are nested deeper than the limit of 100');
+    ELSIF delay IS NOT NULL AND run_at IS NOT NULL THEN
+        PERFORM andon._refuse('give delay or run_at, not both');
+    ELSIF NOT isfinite(run_at) OR run_at NOT BETWEEN '1000-01-01' AND '9000-01-01' OR delay > '1000 years' THEN
+        PERFORM andon._refuse('the time to run at is out of range');
+    ELSIF priority IS NULL OR abs(priority::bigint) > 1000000 THEN
+        PERFORM andon._refuse('a priority is from -1000000 to 1000000');
+    ELSIF length(unique_key) > 400 OR cardinality(scopes) > 100 THEN
+        PERFORM andon._refuse('a job has at most 100 scopes, and a unique key at most 400 characters');
+    END IF;
+    scopes := scopes || declared.scopes;
+    IF scopes <> '{}' THEN
+        scopes := ARRAY(SELECT DISTINCT andon._scope(scope) COLLATE "C" FROM unnest(scopes) AS scope ORDER BY 1);
+    END IF;
+    RETURN andon.enqueue_lines(task, line, queue, scopes, priority, NULL,
+        coalesce(run_at, clock_timestamp() + delay), unique_key, NULL, NULL);
+END $$;
+SELECT andon._expose('andon.enqueue', 'producer worker operator');
+
+-- Enqueues for a tick of a schedule, unless another worker has. Without a tick it only looks.
+-- Returns the latest tick that needs no job.
+CREATE FUNCTION andon.tick(
+    schedule text, due timestamptz, task text, line text, queue text, scopes text[], priority integer
+) RETURNS json LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO andon.schedules VALUES (schedule, clock_timestamp()) ON CONFLICT DO NOTHING;
+    UPDATE andon.schedules SET tick = due WHERE name = schedule AND tick < due AND due <= clock_timestamp();
+    IF FOUND THEN
+        PERFORM andon.enqueue_lines(task, line, queue, scopes, priority, NULL, due, NULL, NULL, NULL);
+    END IF;
+    RETURN to_json((SELECT tick FROM andon.schedules WHERE name = schedule));
+END $$;
+SELECT andon._expose('andon.tick', 'worker');

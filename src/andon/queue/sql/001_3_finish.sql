@@ -1,0 +1,190 @@
+-- Ending attempts. Every change is conditional on the attempt and its executor, so a zombie
+-- overwrites nothing.
+
+-- Makes waiting jobs due. A running one is marked, in case it is just about to wait.
+CREATE FUNCTION andon._wake(ids bigint[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    roused bigint[];
+BEGIN
+    WITH changed AS (
+        UPDATE andon.jobs
+        SET woken = true, run_at = CASE WHEN stage = 'waiting' THEN clock_timestamp() ELSE run_at END
+        WHERE id = ANY (ids)
+        RETURNING id, stage
+    )
+    SELECT array_agg(id) INTO roused FROM changed WHERE stage = 'waiting';
+    PERFORM andon._place(roused);
+END $$;
+
+-- Moves jobs to history. An array that is NULL, or short, means done, with nothing to say.
+CREATE FUNCTION andon._archive(
+    holder uuid, ids bigint[], attempts integer[], results text[],
+    endings andon.ending[] DEFAULT NULL, errors text[] DEFAULT NULL, stops bigint[] DEFAULT NULL
+) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    moment timestamptz := clock_timestamp();
+    parents bigint[];
+    cancelled_ids bigint[];
+BEGIN
+    WITH ended AS (
+        DELETE FROM andon.jobs
+        USING (SELECT unnest(ids), unnest(attempts), unnest(results), unnest(endings), unnest(errors), unnest(stops))
+            AS report (id, attempt, result, ending, error, stop)
+        WHERE jobs.id = report.id AND jobs.attempt = report.attempt AND jobs.executor IS NOT DISTINCT FROM holder
+        RETURNING jobs.id, enqueued_at, started_at, priority, jobs.attempt, failures, queue, task, arguments,
+            scopes, parent, unique_key, trace, cancelled, result, ending, error, stop
+    ), kept AS (
+        INSERT INTO andon.history (id, enqueued_at, started_at, priority, attempt, failures, queue, task,
+            arguments, scopes, parent, unique_key, trace, finished_at, state, result, error, stop)
+        SELECT id, enqueued_at, started_at, priority, attempt, failures, queue, task,
+            arguments, scopes, parent, unique_key, trace, moment,
+            CASE WHEN cancelled THEN 'cancelled' ELSE coalesce(ending, 'done') END,
+            CASE WHEN NOT cancelled THEN result END, error, stop
+        FROM ended
+        RETURNING id, parent, state
+    )
+    SELECT array_agg(parent) FILTER (WHERE parent IS NOT NULL), array_agg(id) FILTER (WHERE state = 'cancelled')
+    INTO parents, cancelled_ids FROM kept WHERE parent IS NOT NULL OR state = 'cancelled';
+    -- A job that was cancelled while it ran may have enqueued more since.
+    IF cancelled_ids IS NOT NULL AND holder IS NOT NULL THEN
+        PERFORM andon._cancel(cancelled_ids);
+    END IF;
+    IF parents IS NOT NULL THEN
+        -- Locked first: the last two children may end at once, and each would see the other live.
+        PERFORM FROM andon.jobs WHERE id = ANY (parents) ORDER BY id FOR NO KEY UPDATE;
+        PERFORM andon._wake(ARRAY(
+            SELECT id FROM andon.jobs AS elder
+            WHERE id = ANY (parents) AND (stage = 'running' OR waiting_for LIKE '%children%')
+              AND NOT EXISTS (SELECT FROM andon.jobs WHERE parent = elder.id)));
+    END IF;
+END $$;
+
+-- Any end of an attempt but success. The kinds:
+--   retry, failed             it went wrong, and goes again after `delay` or not at all
+--   stopped, cancelled        it was interrupted; `stop` is by which
+--   released                  it goes back with its retries intact
+--   waiting                   it asked to wait, for `waiting_for`, at most until `until`
+--   turned_away               an inner guard's `scope` is stopped
+CREATE TYPE andon._outcome AS (
+    id bigint, attempt integer, kind text, error text, traceback text, delay double precision,
+    stop bigint, scope text, waiting_for text, until timestamptz
+);
+
+CREATE FUNCTION andon._settle(holder uuid, reported andon._outcome[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    moment timestamptz := clock_timestamp();
+    outcomes andon._outcome[] := ARRAY(
+        SELECT ROW(
+            report.id, report.attempt,
+            CASE WHEN jobs.cancelled THEN 'cancelled'
+                 WHEN report.kind = 'waiting' AND jobs.woken THEN 'released'
+                 WHEN report.kind = 'stopped' AND EXISTS (SELECT FROM andon.requeues WHERE stop = report.stop)
+                     THEN 'released'
+                 ELSE report.kind END,
+            report.error, report.traceback, report.delay, report.stop, report.scope, report.waiting_for, report.until
+        )::andon._outcome
+        FROM unnest(reported) AS report JOIN andon.jobs USING (id, attempt)
+        WHERE jobs.executor = holder
+        FOR UPDATE OF jobs);
+BEGIN
+    INSERT INTO andon.errors (job, attempt, executor, error, traceback)
+    SELECT id, attempt, (SELECT name FROM andon.executors WHERE id = holder), error, traceback
+    FROM unnest(outcomes) WHERE error IS NOT NULL
+    ON CONFLICT DO NOTHING;
+
+    UPDATE andon.jobs SET failures = failures + 1
+    WHERE id = ANY (ARRAY(SELECT id FROM unnest(outcomes) WHERE kind = 'failed'));
+    UPDATE andon.jobs SET
+        stage = CASE kind WHEN 'turned_away' THEN 'parked' ELSE 'waiting' END::andon.stage,
+        lane = CASE WHEN kind = 'turned_away' THEN outcome.scope END,
+        run_at = CASE kind WHEN 'retry' THEN moment + make_interval(secs => delay)
+                           WHEN 'waiting' THEN coalesce(until, 'infinity') ELSE least(run_at, moment) END,
+        failures = failures + (kind = 'retry')::integer,
+        waiting_for = outcome.waiting_for,
+        executor = NULL
+    FROM unnest(outcomes) AS outcome
+    WHERE jobs.id = outcome.id AND kind IN ('retry', 'released', 'waiting', 'turned_away');
+    PERFORM andon._place(ARRAY(SELECT id FROM unnest(outcomes) WHERE kind IN ('retry', 'released')));
+
+    PERFORM andon._archive(holder, array_agg(id), array_agg(attempt), NULL,
+        array_agg(kind::andon.ending), array_agg(error), array_agg(stop))
+    FROM unnest(outcomes) WHERE kind IN ('failed', 'stopped', 'cancelled') HAVING count(*) > 0;
+END $$;
+
+-- The live jobs among these and their descendants.
+CREATE FUNCTION andon._family(roots bigint[]) RETURNS bigint[] LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE family (id) AS (
+        SELECT unnest(roots)
+        UNION
+        SELECT child.id FROM family, LATERAL (
+            SELECT id FROM andon.jobs WHERE parent = family.id
+            UNION ALL
+            SELECT id FROM andon.history WHERE parent = family.id) AS child
+    )
+    SELECT ARRAY(SELECT id FROM andon.jobs WHERE id = ANY (ARRAY(SELECT id FROM family)) ORDER BY id)
+$$;
+
+-- A running job stays running until its worker has ended it, but can only end as cancelled.
+CREATE FUNCTION andon._cancel(roots bigint[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
+DECLARE
+    reached bigint[] := '{}';
+    fresh bigint[];
+BEGIN
+    -- Until nothing is new: a job that finishes meanwhile may leave a child behind.
+    LOOP
+        fresh := ARRAY(
+            SELECT id FROM andon.jobs WHERE id = ANY (andon._family(roots)) AND NOT cancelled
+            ORDER BY id FOR UPDATE);
+        EXIT WHEN fresh = '{}' AND NOT EXISTS (
+            SELECT FROM andon.jobs WHERE id = ANY (andon._family(roots)) AND NOT cancelled);
+        reached := reached || fresh;
+        UPDATE andon.jobs SET cancelled = true WHERE id = ANY (fresh) AND stage = 'running';
+        IF FOUND THEN
+            PERFORM pg_notify('andon_jobs', '');
+        END IF;
+        PERFORM andon._archive(NULL, array_agg(id), array_agg(attempt), NULL, array_agg('cancelled'::andon.ending))
+        FROM andon.jobs WHERE id = ANY (fresh) AND stage <> 'running' HAVING count(*) > 0;
+        IF EXISTS (SELECT FROM andon.jobs WHERE id = ANY (fresh) AND NOT cancelled) THEN
+            RAISE EXCEPTION 'nothing was cancelled: a trigger or rule on andon.jobs discards the change';
+        END IF;
+    END LOOP;
+    RETURN reached;
+END $$;
+
+-- Takes back the jobs of a worker that is gone. `silent` is the serial that the caller saw stand
+-- still, or NULL for a worker that is no longer an executor at all.
+CREATE FUNCTION andon.rescue(dead uuid, silent bigint) RETURNS integer LANGUAGE plpgsql AS $$
+DECLARE
+    worker andon.workers;
+    outcomes andon._outcome[];
+BEGIN
+    PERFORM set_config('lock_timeout', '1s', true);
+    PERFORM pg_advisory_xact_lock(uuid_hash_extended(dead, 0));
+    -- With its row locked, a renewal is either seen here or finds the jobs gone.
+    IF silent IS DISTINCT FROM (SELECT serial FROM andon.executors WHERE id = dead FOR UPDATE) THEN
+        RETURN 0;
+    END IF;
+    DELETE FROM andon.workers WHERE executor = dead RETURNING * INTO worker;
+    IF NOT FOUND THEN
+        RETURN 0;
+    END IF;
+    SELECT array_agg(ROW(
+        id, attempt,
+        CASE WHEN stop.epoch IS NOT NULL THEN 'stopped'
+             WHEN failures < (worker.tasks -> task ->> 'retries')::integer THEN 'retry' ELSE 'failed' END,
+        CASE WHEN stop.epoch IS NULL THEN 'its worker was lost'
+             ELSE '"' || stop.scope || '" was stopped at epoch ' || stop.epoch END,
+        NULL, 0, stop.epoch, NULL, NULL, NULL)::andon._outcome)
+    INTO outcomes
+    FROM andon.jobs LEFT JOIN LATERAL (
+        SELECT stops.epoch, scope FROM andon.stops
+        WHERE stops.epoch > jobs.epoch AND scope = ANY (
+            andon._carried(queue, task, scopes) || worker.scopes
+            || ARRAY(SELECT jsonb_array_elements_text(worker.tasks -> task -> 'scopes')))
+        ORDER BY stops.epoch LIMIT 1
+    ) AS stop ON true
+    WHERE executor = dead;
+    PERFORM andon._settle(dead, outcomes);
+    RETURN coalesce(cardinality(outcomes), 0);
+END $$;
+SELECT andon._expose('andon.rescue', 'worker');

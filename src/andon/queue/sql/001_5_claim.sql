@@ -1,0 +1,289 @@
+-- Handing out jobs, and showing that an empty claim means an empty queue.
+
+-- Whether the stops and limits leave a ready job alone.
+CREATE FUNCTION andon._unhindered(
+    queue text, task text, scopes text[], placed_under integer, stops jsonb, limits_version integer
+) RETURNS boolean LANGUAGE sql STABLE
+RETURN (scopes IS NULL OR NOT stops ?| scopes)
+    AND (limits_version IS NULL OR placed_under = limits_version OR (andon._lane(queue, task, scopes)).lane IS NULL);
+
+-- The stops in force, and the version of the limits if there are any.
+CREATE VIEW andon._rules AS
+SELECT head.id AS head, head.epoch, head.stopped AS stops,
+       CASE WHEN settings.limited THEN settings.limits_version END AS limits_version
+FROM andon.head, andon.settings;
+
+CREATE FUNCTION andon._unstopped(kind text, names text[], stops jsonb) RETURNS text[]
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN ARRAY(SELECT name FROM unnest(names) AS name WHERE NOT stops ? (kind || andon._fold(name)));
+END $$;
+
+-- Locks up to `want` ready jobs, from the queues in the order given.
+--
+-- `resume_at` maps a queue to the rank and id at which the last claim ended. Starting there skips
+-- the dead index entries that pile up between vacuums; higher priorities are still looked at first.
+CREATE FUNCTION andon._pick(
+    queues text[], tasks text[], resume_at jsonb, stops jsonb, version integer, want integer,
+    OUT places tid[], OUT size bigint
+) LANGUAGE plpgsql AS $$
+BEGIN
+    SELECT array_agg(ctid), sum(bytes) INTO places, size FROM (
+        SELECT job.*
+        FROM unnest(queues) AS name,
+            LATERAL (SELECT (resume_at -> name -> 0)::integer, (resume_at -> name -> 1)::bigint) AS mark (rank, id),
+            LATERAL (VALUES (-2147483648, 0, coalesce(mark.rank - 1, 2147483647)), (mark.rank, mark.id, 2147483647))
+                AS span (first_rank, first_id, last_rank),
+            LATERAL (
+                SELECT ctid, octet_length(arguments) AS bytes FROM andon.jobs
+                WHERE stage = 'ready' AND queue = name COLLATE "C"
+                  AND (-priority, id) >= (span.first_rank, span.first_id) AND -priority <= span.last_rank
+                  AND task = ANY (tasks) AND andon._unhindered(queue, task, scopes, limits_version, stops, version)
+                ORDER BY -priority, id LIMIT want FOR UPDATE SKIP LOCKED
+            ) AS job
+        LIMIT want
+    ) AS picked;
+END $$;
+
+-- Starts locked jobs. Those that are alike share a group, and their arguments follow, one a line.
+CREATE FUNCTION andon._start(holder uuid, at_epoch bigint, places tid[], OUT groups json, OUT lines text)
+LANGUAGE plpgsql AS $$
+DECLARE
+    moment timestamptz := clock_timestamp();
+BEGIN
+    WITH claimed AS (
+        UPDATE andon.jobs SET stage = 'running', attempt = attempt + 1, executor = holder, epoch = at_epoch,
+            started_at = moment, woken = false, waiting_for = NULL
+        WHERE ctid = ANY (places)
+        RETURNING id, task, queue, scopes, attempt, failures, priority, lane IS NOT NULL AS limited, trace, arguments
+    ), grouped AS (
+        SELECT json_build_array(task, queue, scopes, attempt, failures, priority, limited, trace,
+                                array_agg(id)) AS head,
+               string_agg(arguments, E'\n') AS body
+        FROM claimed GROUP BY task, queue, scopes, attempt, failures, priority, limited, trace
+    )
+    SELECT json_agg(head), string_agg(body, E'\n') INTO groups, lines FROM grouped;
+END $$;
+
+-- Ends some attempts and begins others, in one transaction.
+CREATE FUNCTION andon.finish_and_claim(
+    holder uuid, done bigint[], attempts integer[], results text, outcomes jsonb,
+    want integer, heard uuid, queues text[], tasks text[], resume_at jsonb, place text,
+    OUT summary json, OUT lines text
+) LANGUAGE plpgsql AS $$
+DECLARE
+    rules andon._rules;
+    own_scopes text[];
+    picked record;
+    admitted record;
+    started record;
+    locked tid[];
+    opens timestamptz;
+    contended boolean := false;
+    more boolean := false;
+BEGIN
+    -- A claim that a crash could undo would start a job twice.
+    IF current_setting('synchronous_commit') = 'off' THEN
+        PERFORM andon._commit_locally();
+    END IF;
+    -- The second is against a rescue, which must see every job that this worker will ever hold.
+    PERFORM pg_advisory_xact_lock_shared(andon._limits_lock()), pg_advisory_xact_lock_shared(uuid_hash_extended(holder, 0));
+    IF done IS NOT NULL THEN
+        PERFORM andon._archive(holder, done, attempts, string_to_array(results COLLATE "C", E'\n', ''));
+    END IF;
+    IF outcomes IS NOT NULL THEN
+        PERFORM andon._settle(holder, ARRAY(SELECT jsonb_populate_recordset(NULL::andon._outcome, outcomes)));
+    END IF;
+    IF want = 0 THEN
+        summary := '{}';
+        RETURN;
+    END IF;
+
+    SELECT scopes INTO own_scopes FROM andon.workers WHERE executor = holder;
+    IF NOT FOUND THEN
+        summary := '{"unregistered": true}';
+        RETURN;
+    END IF;
+    SELECT * INTO STRICT rules FROM andon._rules;
+    -- A job begins at the very epoch that its worker's gate is at.
+    IF rules.head <> heard THEN
+        summary := '{"behind": true}';
+        RETURN;
+    END IF;
+    IF rules.stops <> '{}' THEN
+        rules.stops := rules.stops || '{}';  -- Unpacks it once, rather than for each job.
+        IF rules.stops ?| (own_scopes || 'all'::text) THEN
+            summary := '{}';
+            RETURN;
+        END IF;
+        queues := andon._unstopped('queue:', queues, rules.stops);
+        tasks := andon._unstopped('task:', tasks, rules.stops);
+    END IF;
+
+    picked := andon._pick(queues, tasks, resume_at, rules.stops, rules.limits_version, want);
+    IF rules.limits_version IS NOT NULL THEN
+        admitted := andon._admit(queues, tasks, rules.stops, want, place);
+        place := admitted.place;
+        opens := admitted.opens;
+        more := admitted.moved;
+        contended := admitted.contended;
+        IF admitted.ids <> '{}' THEN
+            SELECT array_agg(ctid), coalesce(picked.size, 0) + sum(bytes) INTO locked, picked.size FROM (
+                SELECT ctid, octet_length(arguments) AS bytes FROM andon.jobs
+                WHERE id = ANY (admitted.ids) AND stage = 'held' FOR UPDATE SKIP LOCKED) AS held;
+            contended := locked IS NULL;
+            picked.places := picked.places || locked;
+        END IF;
+    ELSE
+        place := '';
+    END IF;
+    IF cardinality(picked.places) > want OR picked.size > 32 * 1024 * 1024 THEN
+        more := true;
+        picked.places := ARRAY(
+            SELECT ctid FROM (
+                SELECT ctid, sum(octet_length(arguments)) OVER earlier AS before
+                FROM andon.jobs WHERE ctid = ANY (picked.places)
+                WINDOW earlier AS (ORDER BY -priority, id ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)
+            ) AS ranked WHERE coalesce(before, 0) < 32 * 1024 * 1024 LIMIT want);
+    END IF;
+    IF locked IS NOT NULL THEN
+        PERFORM andon._record_starts(picked.places);
+    END IF;
+    IF coalesce(cardinality(picked.places), 0) < want THEN
+        opens := least(opens, (
+            SELECT run_at FROM andon.jobs WHERE stage IN ('scheduled', 'waiting') AND run_at < 'infinity'
+            ORDER BY run_at LIMIT 1));
+    END IF;
+    IF picked.places IS NULL THEN
+        SELECT NULL::json AS groups INTO started;
+    ELSE
+        started := andon._start(holder, rules.epoch, picked.places);
+        lines := started.lines;
+    END IF;
+    summary := json_build_object('groups', started.groups, 'place', place, 'more', more, 'contended', contended,
+        'due_in', date_part('epoch', opens - clock_timestamp()));
+END $$;
+SELECT andon._expose('andon.finish_and_claim', 'worker'), andon._pin_plans('andon.finish_and_claim');
+ALTER FUNCTION andon.finish_and_claim SET lock_timeout = '1500ms';
+
+-- It commits before it answers, so a worker that freezes with a long reply unread holds no lock.
+CREATE PROCEDURE andon.exchange(
+    holder uuid, done bigint[], attempts integer[], results text, outcomes jsonb,
+    want integer, heard uuid, queues text[], tasks text[], resume_at jsonb, place text,
+    INOUT summary json DEFAULT NULL, INOUT lines text DEFAULT NULL
+) LANGUAGE plpgsql AS $$
+DECLARE
+    reply record;
+BEGIN
+    IF pg_catalog.current_setting('transaction_isolation') <> 'read committed' THEN
+        COMMIT;
+        SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+    END IF;
+    reply := andon.finish_and_claim(
+        holder, done, attempts, results, outcomes, want, heard, queues, tasks, resume_at, place);
+    summary := reply.summary;
+    lines := reply.lines;
+    IF pg_catalog.octet_length(lines) > 4096 OR pg_catalog.octet_length(summary::text) > 2048 THEN
+        COMMIT;
+    END IF;
+END $$;
+SELECT andon._expose('andon.exchange', 'worker');
+
+-- Sends a canary through the claim's own path and into history, and then undoes it all.
+-- Returns NULL if it got through, else the stage at which it vanished.
+CREATE FUNCTION andon.canary(holder uuid) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    canary bigint := -pg_backend_pid();
+    stage text := 'enqueue';
+BEGIN
+    PERFORM set_config('synchronous_commit', 'off', true);
+    BEGIN
+        INSERT INTO andon.jobs (id, enqueued_at, run_at, stage, priority, limits_version, queue, task, arguments)
+        VALUES (canary, now(), now(), 'ready', 0, 0, '', '', '{}');
+        IF FOUND THEN
+            stage := 'claim';
+            PERFORM andon._start(holder, 0, (andon._pick('{""}', '{""}', jsonb_build_object('', ARRAY[0, canary]),
+                '{}', NULL, 1)).places);
+            IF EXISTS (SELECT FROM andon.jobs WHERE id = canary AND jobs.stage = 'running' AND attempt = 1) THEN
+                stage := 'completion';
+                PERFORM andon._archive(holder, ARRAY[canary], '{1}', NULL);
+                IF EXISTS (SELECT FROM andon.history WHERE id = canary)
+                    AND NOT EXISTS (SELECT FROM andon.jobs WHERE id = canary) THEN
+                    stage := NULL;
+                END IF;
+            END IF;
+        END IF;
+        RAISE SQLSTATE 'AN000';
+    EXCEPTION WHEN SQLSTATE 'AN000' THEN
+        RETURN stage;
+    END;
+END $$;
+SELECT andon._expose('andon.canary', 'worker'), andon._pin_plans('andon.canary');
+ALTER FUNCTION andon.canary SET lock_timeout = '500ms';
+
+-- The triggers and rules on the claim's tables, none of which are Andon's, and how to turn them off.
+CREATE FUNCTION andon.meddlers() RETURNS TABLE (name text, fix text) LANGUAGE sql STABLE AS $$
+    SELECT kind || ' "' || name || '" on ' || relation::regclass,
+           'ALTER TABLE ' || relation::regclass || ' DISABLE ' || upper(kind) || ' ' || quote_ident(name) || ';'
+    FROM (
+        SELECT 'trigger', tgname::text, tgrelid FROM pg_trigger WHERE NOT tgisinternal AND tgenabled <> 'D'
+        UNION ALL
+        SELECT 'rule', rulename::text, ev_class FROM pg_rewrite WHERE ev_enabled <> 'D'
+    ) AS found (kind, name, relation)
+    WHERE relation IN ('andon.jobs'::regclass, 'andon.history'::regclass)
+$$;
+SELECT andon._expose('andon.meddlers', 'worker');
+
+-- The first job that a claim should get, without locking it, and who last locked it.
+CREATE FUNCTION andon.residue(queues text[], tasks text[]) RETURNS json LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    rules andon._rules;
+BEGIN
+    SELECT * INTO STRICT rules FROM andon._rules;
+    rules.stops := rules.stops || '{}';
+    tasks := andon._unstopped('task:', tasks, rules.stops);
+    RETURN (
+        SELECT json_build_object('id', job.id, 'attempt', job.attempt, 'pid', (
+            SELECT pid FROM pg_locks WHERE locktype = 'transactionid' AND transactionid = job.xmax AND granted LIMIT 1))
+        FROM unnest(andon._unstopped('queue:', queues, rules.stops)) AS name, LATERAL (
+            SELECT id, attempt, xmax FROM andon.jobs
+            WHERE stage = 'ready' AND queue = name COLLATE "C" AND task = ANY (tasks)
+              AND andon._unhindered(queue, task, scopes, limits_version, rules.stops, rules.limits_version)
+            ORDER BY -priority, id LIMIT 1
+        ) AS job LIMIT 1);
+END $$;
+SELECT andon._expose('andon.residue', 'worker'), andon._pin_plans('andon.residue');
+ALTER FUNCTION andon.residue SET lock_timeout = '500ms';
+
+CREATE FUNCTION andon.register_worker(holder uuid, queues text[], tasks jsonb, scopes text[], concurrency integer)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    changed record;
+BEGIN
+    PERFORM set_config('lock_timeout', '1s', true);
+    INSERT INTO andon.workers VALUES (holder, queues, tasks, scopes, concurrency) ON CONFLICT DO NOTHING;
+    FOR changed IN
+        INSERT INTO andon.tasks AS known (name, queue, scopes)
+        SELECT key, value ->> 'queue', ARRAY(SELECT jsonb_array_elements_text(value -> 'scopes'))
+        FROM jsonb_each(tasks) ORDER BY key
+        ON CONFLICT (name) DO UPDATE SET queue = excluded.queue, scopes = excluded.scopes
+        WHERE (known.queue, known.scopes) <> (excluded.queue, excluded.scopes)
+        RETURNING known.*
+    LOOP
+        CONTINUE WHEN changed.scopes = '{}';
+        -- Jobs enqueued before the task's scopes were known must come under its limits too.
+        UPDATE andon.jobs SET limits_version = -1, scopes = ARRAY(
+            SELECT DISTINCT unnest(jobs.scopes || changed.scopes) ORDER BY 1)
+        WHERE id = ANY (ARRAY(
+            SELECT id FROM andon.jobs AS old
+            WHERE old.task = changed.name AND old.stage <> 'running' AND NOT coalesce(old.scopes @> changed.scopes, false)
+            FOR UPDATE SKIP LOCKED));
+    END LOOP;
+END $$;
+SELECT andon._expose('andon.register_worker', 'worker');
+
+-- The jobs that the database takes this worker to be running, as id and attempt.
+CREATE FUNCTION andon.jobs_of(holder uuid) RETURNS json LANGUAGE sql STABLE AS $$
+    SELECT coalesce(json_agg(json_build_array(id, attempt, cancelled)), '[]') FROM andon.jobs WHERE executor = holder
+$$;
+SELECT andon._expose('andon.jobs_of', 'worker');

@@ -1,0 +1,169 @@
+-- Work that any worker does for all. Each call does a small batch, and can be repeated or raced.
+
+-- The distinct lanes of one stage, by skipping through the index.
+CREATE FUNCTION andon._lanes(of_stage andon.stage) RETURNS SETOF text LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE found (lane) AS (
+        SELECT '' COLLATE "C"
+        UNION ALL
+        SELECT (SELECT lane FROM andon.jobs WHERE stage = of_stage AND lane > found.lane ORDER BY stage, lane LIMIT 1)
+        FROM found WHERE lane IS NOT NULL
+    )
+    SELECT lane FROM found WHERE lane > ''
+$$;
+
+CREATE FUNCTION andon._ready_queues() RETURNS SETOF text LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE found (queue) AS (
+        SELECT '' COLLATE "C"
+        UNION ALL
+        SELECT (SELECT queue FROM andon.jobs WHERE stage = 'ready' AND queue > found.queue ORDER BY queue LIMIT 1)
+        FROM found WHERE queue IS NOT NULL
+    )
+    SELECT queue FROM found WHERE queue > ''
+$$;
+
+-- Moves jobs whose time has come, whose stop was lifted, or that are in the claim's way.
+-- Returns how many moved.
+CREATE FUNCTION andon.sweep(queues text[]) RETURNS integer LANGUAGE plpgsql AS $$
+DECLARE
+    batch constant integer := 2000;
+    moment timestamptz := clock_timestamp();
+    rules andon._rules;
+    ids bigint[];
+    name text COLLATE "C";
+BEGIN
+    PERFORM set_config('synchronous_commit', 'off', true);
+    SELECT * INTO STRICT rules FROM andon._rules;
+    rules.stops := rules.stops || '{}';
+    ids := ARRAY(
+        SELECT id FROM andon.jobs WHERE stage IN ('scheduled', 'waiting') AND run_at <= moment
+        ORDER BY run_at LIMIT batch FOR UPDATE SKIP LOCKED);
+    ids := ids || ARRAY(
+        SELECT job.id FROM andon._lanes('parked') AS scope, LATERAL (
+            SELECT id FROM andon.jobs WHERE stage = 'parked' AND lane = scope COLLATE "C"
+            ORDER BY -priority, id LIMIT batch FOR UPDATE SKIP LOCKED) AS job
+        WHERE NOT rules.stops ? scope LIMIT batch);
+    IF rules.limits_version IS NULL THEN
+        ids := ids || ARRAY(
+            SELECT id FROM andon.jobs WHERE stage = 'held' AND lane IS NOT NULL LIMIT batch FOR UPDATE SKIP LOCKED);
+    END IF;
+    IF rules.stops <> '{}' OR rules.limits_version IS NOT NULL THEN
+        FOREACH name IN ARRAY queues LOOP
+            EXIT WHEN cardinality(ids) >= 2 * batch;
+            -- The claim passes hindered jobs by, so they gather at the front.
+            IF andon._hindered(name, rules, 20) <> '{}' THEN
+                ids := ids || ARRAY(
+                    SELECT id FROM andon.jobs WHERE id = ANY (andon._hindered(name, rules, batch)) AND stage = 'ready'
+                    FOR UPDATE SKIP LOCKED);
+            END IF;
+        END LOOP;
+    END IF;
+    PERFORM andon._place(ids);
+    RETURN cardinality(ids);
+END $$;
+SELECT andon._expose('andon.sweep', 'worker'), andon._pin_plans('andon.sweep');
+ALTER FUNCTION andon.sweep SET lock_timeout = '500ms';
+
+CREATE FUNCTION andon._hindered(name text, rules andon._rules, among integer) RETURNS bigint[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT id FROM (
+            SELECT id, queue, task, scopes, limits_version FROM andon.jobs
+            WHERE stage = 'ready' AND queue = name COLLATE "C" ORDER BY -priority, id LIMIT among) AS front
+        WHERE rules.stops ? ('task:' || andon._fold(task))
+           OR NOT andon._unhindered(queue, task, scopes, limits_version, rules.stops, rules.limits_version));
+END $$;
+
+-- Adds a worker's counts of ended attempts. Returns its jobs that were cancelled, and the workers
+-- that left jobs behind and are no longer executors.
+CREATE FUNCTION andon.check_in(holder uuid, counts jsonb) RETURNS json LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM set_config('synchronous_commit', 'off', true);
+    INSERT INTO andon.throughput AS sums
+    SELECT date_bin('10 seconds', clock_timestamp(), 'epoch'), key, (value -> 0)::bigint, (value -> 1)::bigint
+    FROM jsonb_each(counts) ORDER BY key
+    ON CONFLICT (at, queue) DO UPDATE SET done = sums.done + excluded.done, failed = sums.failed + excluded.failed;
+    RETURN json_build_object(
+        'cancelled', ARRAY(SELECT json_build_array(id, attempt) FROM andon.jobs WHERE cancelled AND executor = holder),
+        'gone', ARRAY(
+            SELECT executor FROM andon.workers WHERE NOT EXISTS (SELECT FROM andon.executors WHERE id = executor)));
+END $$;
+SELECT andon._expose('andon.check_in', 'worker'), andon._pin_plans('andon.check_in');
+ALTER FUNCTION andon.check_in SET lock_timeout = '500ms';
+
+-- Deletes expired history from the next batch of ids above `after`. Returns where to go on from, or
+-- NULL at the end. History has no index on time, which every job would pay for; ids rise with it.
+CREATE FUNCTION andon.prune(after bigint) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    batch constant integer := 2000;
+    cutoff timestamptz := clock_timestamp() - (SELECT retention FROM andon.settings);
+    expired bigint[];
+    last_id bigint;
+BEGIN
+    IF NOT pg_try_advisory_xact_lock(hashtextextended('andon prune', 0)) THEN
+        RETURN NULL;
+    END IF;
+    PERFORM set_config('synchronous_commit', 'off', true);
+    SELECT CASE WHEN count(*) = batch AND bool_or(enqueued_at < cutoff) THEN max(id) END,
+           array_agg(id) FILTER (
+               WHERE finished_at < cutoff
+                 AND (parent IS NULL OR NOT EXISTS (SELECT FROM andon.jobs WHERE jobs.id = old.parent))
+                 AND (stop IS NULL OR NOT EXISTS (SELECT FROM andon.stops WHERE epoch = stop AND lifted IS NULL))
+                 AND NOT CASE WHEN parent IS NULL THEN false ELSE andon._family(ARRAY[id]) <> '{}' END)
+    INTO last_id, expired
+    FROM (SELECT id, enqueued_at, finished_at, parent, stop FROM andon.history WHERE id > after
+          ORDER BY id LIMIT batch) AS old;
+    IF expired IS NOT NULL THEN
+        -- Only what is still history: a retry may just have taken a job back, with its steps.
+        WITH gone AS (DELETE FROM andon.history WHERE id = ANY (expired) AND finished_at < cutoff RETURNING id)
+        SELECT array_agg(id) INTO expired FROM gone;
+        DELETE FROM andon.errors WHERE job = ANY (expired);
+        DELETE FROM andon.steps WHERE job = ANY (expired);
+        DELETE FROM andon.signals WHERE job = ANY (expired);
+        DELETE FROM andon.approvals WHERE job = ANY (expired);
+        DELETE FROM andon.progress WHERE job = ANY (expired);
+    END IF;
+    IF after = 0 THEN
+        DELETE FROM andon.throughput WHERE at < now() - interval '1 day';
+        DELETE FROM andon.starts WHERE at < now() - (SELECT coalesce(max(per), '0') FROM andon.limits);
+    END IF;
+    RETURN last_id;
+END $$;
+SELECT andon._expose('andon.prune', 'worker'), andon._pin_plans('andon.prune');
+ALTER FUNCTION andon.prune SET lock_timeout = '500ms';
+
+-- Sets how long history is kept, if given, and returns it in seconds.
+CREATE FUNCTION andon.retention(keep interval DEFAULT NULL) RETURNS double precision LANGUAGE plpgsql AS $$
+BEGIN
+    IF keep < '1 second' THEN
+        PERFORM andon._refuse('history is kept for at least a second');
+    END IF;
+    UPDATE andon.settings SET retention = keep WHERE keep IS NOT NULL;
+    RETURN extract(epoch FROM (SELECT retention FROM andon.settings));
+END $$;
+SELECT andon._expose('andon.retention', 'operator');
+
+-- The queues and tasks of due jobs that no live worker takes. Such jobs gather at the front.
+CREATE FUNCTION andon.unserved() RETURNS json LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        WITH live AS MATERIALIZED (
+            SELECT queues, tasks FROM andon.workers JOIN andon.executors ON id = executor
+            WHERE expired_at IS NULL AND renewed_at > clock_timestamp() - make_interval(secs => lease)
+        ), front AS (
+            SELECT job.* FROM andon._ready_queues() AS name, LATERAL (
+                SELECT queue, task, scopes FROM andon.jobs WHERE stage = 'ready' AND queue = name COLLATE "C"
+                ORDER BY -priority, id LIMIT 100) AS job
+            UNION ALL
+            SELECT job.* FROM (SELECT andon._lanes('held') LIMIT 200) AS lanes (name), LATERAL (
+                SELECT queue, task, scopes FROM andon.jobs WHERE stage = 'held' AND lane = name COLLATE "C"
+                ORDER BY -priority, id LIMIT 5) AS job
+        )
+        SELECT coalesce(json_agg(pair), '[]') FROM (
+            SELECT DISTINCT queue, task FROM (SELECT DISTINCT * FROM front) AS shapes
+            WHERE NOT EXISTS (SELECT FROM live WHERE queue = ANY (queues) AND tasks ? task)
+              AND NOT (SELECT stopped FROM andon.head) ?| andon._carried(queue, task, scopes)
+        ) AS pair);
+END $$;
+SELECT andon._expose('andon.unserved', 'worker operator viewer'), andon._pin_plans('andon.unserved');
+ALTER FUNCTION andon.unserved SET lock_timeout = '500ms';

@@ -1,0 +1,55 @@
+"""`app.status()`: the stops, executors and queues, and whatever needs a person."""
+
+import msgspec
+
+from andon.db.calls import blindness
+from andon.db.ops import Op
+from andon.errors import Blind
+from andon.queue import manage
+from andon.queue.manage import QueueStatus, Unserved
+from andon.stop import status as stop_status
+from andon.stop.status import Executor, StopInForce, StopStatus
+
+HEALTHY = ("working", "idle", "stopped")
+
+
+class Problem(msgspec.Struct, frozen=True):
+    kind: str
+    message: str
+    cause: str = ""
+    fix: str = ""
+
+
+class Status(msgspec.Struct, frozen=True):
+    database: str
+    # None if the stops are hidden. The lists that are hidden are empty, and a problem says so.
+    epoch: int | None
+    stops: list[StopInForce]
+    executors: list[Executor]
+    queues: list[QueueStatus]
+    problems: list[Problem]
+
+
+def read_status(database: str) -> Op[Status]:
+    stops: StopStatus | None = None
+    queues: list[QueueStatus] = []
+    unserved: list[Unserved] = []
+    blind = yield from blindness()
+    try:
+        stops = yield from stop_status.read()
+        queues = yield from manage.queues()
+        unserved = yield from manage.unserved()
+    except Blind as error:
+        blind = error
+    problems = []
+    if blind:
+        problems.append(Problem("blind", "Andon cannot see its own tables", blind.cause, blind.fix))
+    problems += [
+        Problem(each.state, f"{each.name} is {each.state.replace('_', ' ')}", each.cause, each.fix)
+        for each in (stops.executors if stops else ())
+        if each.state not in HEALTHY
+    ]
+    problems += [Problem("no_worker", each.message, fix=each.fix) for each in unserved]
+    if not stops:
+        return Status(database, None, [], [], queues, problems)
+    return Status(database, stops.epoch, stops.stops, stops.executors, queues, problems)

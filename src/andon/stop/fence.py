@@ -1,0 +1,36 @@
+"""Checks of a permit that the database makes itself."""
+
+from andon.db.calls import explained
+from andon.db.ops import Op, Query, T
+from andon.errors import DatabaseError, Stopped, UsageError
+from andon.stop.permit import Permit
+
+REVOKED = "AN001"
+SUPERSEDED = "AN002"
+
+FENCE = "SELECT andon.fence($1::text[], $2::bigint, $3::bigint, $4::integer, $5::text::uuid)::text"
+
+
+def fence(permit: Permit, installation: str, autocommit: bool) -> Op[None]:
+    if autocommit:
+        raise UsageError(
+            "a fence ends with its transaction, so it cannot hold in autocommit. "
+            "Begin a transaction on this connection first."
+        )
+    # SQL goes first, because its refusal aborts the transaction, whoever catches the exception.
+    arguments = [sorted(permit.scopes), permit.epoch, *permit.identity(), installation]
+    yield from refusable(explained(Query(FENCE, arguments)))
+    permit.check()
+
+
+def refusable(op: Op[T]) -> Op[T]:
+    """Turn SQL's refusal of a permit into `Stopped`."""
+    try:
+        return (yield from op)
+    except DatabaseError as error:
+        if error.sqlstate == REVOKED:
+            epoch, _, scope = error.detail.partition(" ")
+            raise Stopped(str(error), scope, int(epoch)) from None
+        if error.sqlstate == SUPERSEDED:
+            raise Stopped(str(error)) from None
+        raise

@@ -1,0 +1,155 @@
+"""The executor that a process becomes by using `app.guard`."""
+
+import asyncio
+import atexit
+import multiprocessing.util
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from andon.db.ops import Query, Rows
+from andon.errors import SetupError, UsageError
+from andon.observe.alerts import Alert, Alerts
+from andon.stop.clock import clock
+from andon.stop.gate import LeasedGate, Stop
+from andon.stop.grant import GRACE, Aftermath, Condition, Identity, Work
+from andon.stop.guard import Block, Host
+from andon.stop.keeper import Keeper
+from andon.stop.permit import finish_callbacks
+from andon.stop.scopes import ALL
+
+_running: set["LocalHost"] = set()
+
+
+class RevivingGate(LeasedGate):
+    """A forked child inherits open permits, but must get a grant of its own before they pass."""
+
+    revive: Callable[[], None] | None = None
+
+    def lapsed(self) -> None:
+        if revive := self.revive:
+            revive()
+        super().lapsed()
+
+
+class LocalHost(Host):
+    gate: RevivingGate
+
+    def __init__(
+        self,
+        url: str,
+        name: str | None,
+        scopes: frozenset[str],
+        lease: float,
+        on_alert: Callable[[Alert], object] | None,
+    ) -> None:
+        self.gate = RevivingGate(lease, clock)
+        self.scopes = scopes | {ALL}
+        self._url = url
+        self._given_name = name
+        self.name = name or ""
+        self._on_alert = on_alert
+        self._blocks: set[Block] = set()
+        self._keeper: Keeper | None = None
+        self._lock = threading.Lock()
+
+    def _start(self) -> Keeper:
+        with self._lock:
+            if not self._keeper:
+                own = self.scopes - {ALL}
+                identity = Identity.here("guard", self._given_name, own, self.gate.lease)
+                self.name = identity.name
+                alerts = Alerts(self.name, self._on_alert)
+                keeper = Keeper(self._url, identity, self.gate, self, alerts)
+                for block in list(self._blocks):
+                    keeper.note_scopes(block.scopes - {ALL})
+                keeper.reported_scopes.add(ALL)
+                keeper.thread.start()
+                self._keeper = keeper
+                _running.add(self)
+                # The children of multiprocessing leave without running atexit.
+                multiprocessing.util.Finalize(None, self.sign_off, exitpriority=0)
+            return self._keeper
+
+    def open(self, block: Block) -> None:
+        keeper = self._keeper or self._start()
+        if not block.scopes <= keeper.reported_scopes:
+            keeper.note_scopes(block.scopes)
+        self._blocks.add(block)
+
+    def close(self, block: Block) -> None:
+        self._blocks.discard(block)
+        if (keeper := self._keeper) and (stops := keeper.holder.unfinished):
+            hit = (stop for stop in stops if stop.scope in block.scopes)
+            # One that never passed a check was turned away, and a loop of those must not hurry us.
+            if any(hit) and block._passed >= 0:
+                keeper.hurry()
+
+    def why_no_grant(self) -> str:
+        failure = self._start().failure
+        if isinstance(failure, SetupError | UsageError) and not self.gate.view().head:
+            raise type(failure)(str(failure))
+        return str(failure or "the database has not answered")
+
+    def fetch(self, query: Query) -> Rows:
+        return self._start().submit(query).result()
+
+    async def afetch(self, query: Query) -> Rows:
+        return await asyncio.wrap_future(self._start().submit(query))
+
+    def granted(self, news: Sequence[Stop]) -> None:
+        self.gate.revive = None
+        if news:
+            for block in list(self._blocks):
+                if block.revoked:
+                    block.interrupt()
+
+    def condition(self, stops: Sequence[Stop]) -> Condition:
+        blocks, view = list(self._blocks), self.gate.view()
+        aftermaths = []
+        for stop in stops:
+            heard_at = view.revoked[stop.scope][0]
+            if count := sum(stop.scope in each.scopes and each.epoch < heard_at for each in blocks):
+                what = "a guarded block" if count == 1 else f"{count} guarded blocks"
+                aftermaths.append(Aftermath(stop.epoch, [Work(os.getpid(), what)]))
+        stopped = not self.scopes.isdisjoint(view.stopped)
+        state = "stopped" if stopped else "working" if blocks else "idle"
+        return Condition(state, aftermaths, len(blocks))
+
+    def sign_off(self) -> None:
+        """Give the grant up. The next guard makes this process a new executor."""
+        with self._lock:
+            if keeper := self._keeper:
+                finish_callbacks(GRACE)
+                keeper.close(work_is_gone=lambda: not self._blocks)
+                self._keeper = None
+                _running.discard(self)
+
+    def _after_fork(self) -> None:
+        self.gate.close()
+        self.gate.revive = self._revive
+        self._keeper, self._lock = None, threading.Lock()
+        # Only the forking thread lives on, so only the blocks that it is inside can still end.
+        self._blocks = {block for block in self._blocks if block._thread == threading.get_ident()}
+
+    def _revive(self) -> None:
+        self._start()
+        deadline = clock() + self.gate.lease
+        while not self.gate.granted and clock() < deadline:
+            time.sleep(0.002)
+        self.gate.revive = None
+
+
+def _after_fork() -> None:
+    for host in _running:
+        host._after_fork()
+
+
+@atexit.register
+def _sign_off() -> None:
+    for host in list(_running):
+        host.sign_off()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,45 @@
+"""Scopes: the labels on work that a stop names."""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+
+from andon.db.names import fold
+from andon.errors import UsageError
+
+ALL = "all"
+MAX_LENGTH = 256
+MAX_SCOPES = 100
+
+_UNFIT = re.compile("[\0-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def scope(given: str) -> str:
+    """The one spelling of a scope. `andon._scope` is its twin in SQL."""
+    if not isinstance(given, str):
+        raise UsageError(f"a scope is text, such as 'agent:aria', not {given!r}.")
+    name = fold(given)
+    if not 0 < len(name) <= MAX_LENGTH:
+        raise UsageError(f"a scope needs 1 to {MAX_LENGTH} characters, such as agent:aria.")
+    if _UNFIT.search(name):
+        raise UsageError(f"a scope cannot hold control characters: {name!r}.")
+    if name.endswith("*"):
+        raise UsageError(
+            f'scopes match exactly, so "{name}" is no wildcard. The scope of all work is "all".'
+        )
+    return name
+
+
+def scopes(given: Iterable[str] | str) -> frozenset[str]:
+    """A lone string is one scope, not a list of letters."""
+    try:
+        return _scopes((given,) if isinstance(given, str) else tuple(given))
+    except TypeError:
+        raise UsageError(f"scopes are texts, such as 'agent:aria', not {given!r}.") from None
+
+
+@lru_cache(maxsize=4096)
+def _scopes(given: tuple[str, ...]) -> frozenset[str]:
+    if len(given) > MAX_SCOPES:
+        raise UsageError(f"work can be given at most {MAX_SCOPES} scopes, not {len(given)}.")
+    return frozenset(map(scope, given))

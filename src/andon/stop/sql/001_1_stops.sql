@@ -1,0 +1,232 @@
+-- Stops and resumes.
+
+-- The latest epoch. Its row lock puts stops and resumes in commit order, which a sequence would not.
+CREATE TABLE andon.head (
+    one boolean PRIMARY KEY DEFAULT true CHECK (one),
+    installation uuid NOT NULL,
+    epoch bigint NOT NULL,
+    -- The id of the latest log entry. After a restore an epoch can be used again; an id cannot.
+    id uuid NOT NULL,
+    -- The scopes under a stop, as keys, for the claim to test each job against.
+    stopped jsonb NOT NULL DEFAULT '{}'
+);
+INSERT INTO andon.head (installation, epoch, id) SELECT id, 0, id FROM gen_random_uuid() AS id;
+
+CREATE TABLE andon.log (
+    epoch bigint PRIMARY KEY,
+    id uuid NOT NULL DEFAULT gen_random_uuid(),
+    kind text NOT NULL CHECK (kind IN ('stop', 'resume', 'recovery')),
+    scope text,
+    -- For a resume, the stop that it lifts.
+    lifts bigint,
+    -- For a recovery, the lost log entry that an executor remembered.
+    continues uuid UNIQUE,
+    who text NOT NULL,
+    role text NOT NULL DEFAULT session_user,
+    reason text NOT NULL,
+    at timestamptz NOT NULL DEFAULT clock_timestamp()
+);
+
+CREATE FUNCTION andon._keep_log() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE EXCEPTION 'andon.log is append-only';
+END $$;
+CREATE TRIGGER append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON andon.log
+FOR EACH STATEMENT EXECUTE FUNCTION andon._keep_log();
+
+CREATE TABLE andon.stops (
+    epoch bigint PRIMARY KEY,
+    id uuid NOT NULL UNIQUE,
+    scope text COLLATE "C" NOT NULL,
+    key text UNIQUE,
+    -- The epoch of its resume.
+    lifted bigint,
+    -- The stages of its receipt.
+    sealed_at timestamptz,
+    presumed_at timestamptz,
+    quiet_at timestamptz,
+    replicated_at timestamptz,
+    -- Whether anything was ever found to carry its scope.
+    known boolean NOT NULL DEFAULT false
+);
+CREATE INDEX stops_by_scope ON andon.stops (scope, epoch);
+CREATE INDEX stops_in_force ON andon.stops (scope) WHERE lifted IS NULL;
+
+CREATE FUNCTION andon._scope(given text) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    scope text := andon._fold(given);
+BEGIN
+    IF scope IS NULL OR length(scope) NOT BETWEEN 1 AND 256 THEN
+        PERFORM andon._refuse('a scope needs 1 to 256 characters, such as agent:aria');
+    ELSIF scope ~ '[\x01-\x1f\x7f-\x9f]' THEN
+        PERFORM andon._refuse('a scope cannot hold control characters');
+    ELSIF right(scope, 1) = '*' THEN
+        PERFORM andon._refuse('scopes match exactly, so "' || scope
+            || '" is no wildcard. The scope of all work is "all"');
+    END IF;
+    RETURN scope;
+END $$;
+
+CREATE FUNCTION andon._lock_head() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    -- A caller that froze inside its transaction would hold back every later stop.
+    PERFORM set_config('idle_in_transaction_session_timeout', '1s', true), andon._commit_locally();
+    PERFORM FROM andon.head FOR UPDATE;
+END $$;
+
+-- Takes the next epoch above `above`. The caller holds the head's lock.
+CREATE FUNCTION andon._append(
+    kind text, scope text, who text, reason text,
+    lifts bigint DEFAULT NULL, continues uuid DEFAULT NULL, above bigint DEFAULT 0
+) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    entry andon.log;
+BEGIN
+    INSERT INTO andon.log (epoch, kind, scope, lifts, continues, who, reason)
+    SELECT greatest(head.epoch, above) + 1, kind, scope, lifts, continues,
+           coalesce(nullif(left(who, 256), ''), session_user), left(coalesce(reason, ''), 10000)
+    FROM andon.head
+    RETURNING * INTO STRICT entry;
+    UPDATE andon.head SET
+        epoch = entry.epoch,
+        id = entry.id,
+        stopped = CASE
+            WHEN entry.kind = 'stop' THEN stopped || jsonb_build_object(entry.scope, true)
+            WHEN entry.kind = 'resume' AND NOT EXISTS (
+                SELECT FROM andon.stops
+                WHERE stops.scope = entry.scope AND lifted IS NULL AND stops.epoch <> entry.lifts
+            ) THEN stopped - entry.scope
+            ELSE stopped END
+    WHERE one
+    -- STRICT, so that a trigger that swallows a write cannot pass for success.
+    RETURNING epoch INTO STRICT entry.epoch;
+    RETURN entry.epoch;
+END $$;
+
+-- Records a stop and returns its epoch. The same key is the same stop.
+CREATE FUNCTION andon.stop(
+    scope text, reason text DEFAULT '', key text DEFAULT NULL, who text DEFAULT NULL
+) RETURNS bigint LANGUAGE plpgsql AS $$
+#variable_conflict use_variable
+DECLARE
+    recorded andon.stops;
+BEGIN
+    scope := andon._scope(scope);
+    key := nullif(btrim(key), '');
+    IF length(key) > 256 THEN
+        PERFORM andon._refuse('a key has at most 256 characters');
+    END IF;
+    PERFORM andon._lock_head();
+    SELECT * INTO recorded FROM andon.stops WHERE stops.key = key;
+    IF NOT FOUND THEN
+        INSERT INTO andon.stops (epoch, id, scope, key)
+        VALUES (andon._append('stop', scope, who, reason), gen_random_uuid(), scope, key)
+        RETURNING * INTO STRICT recorded;
+    ELSIF recorded.scope <> scope THEN
+        PERFORM andon._refuse('nothing was stopped: key "' || key || '" belongs to stop '
+            || recorded.epoch || ' of "' || recorded.scope || '". Use another key');
+    END IF;
+    RETURN recorded.epoch;
+END $$;
+SELECT andon._expose('andon.stop', 'worker operator');
+
+-- Lifts one stop and returns the resume's epoch. Lifting it again changes nothing.
+CREATE FUNCTION andon.resume(
+    scope text, epoch bigint, reason text DEFAULT '', who text DEFAULT NULL
+) RETURNS bigint LANGUAGE plpgsql AS $$
+#variable_conflict use_variable
+DECLARE
+    recorded andon.stops;
+BEGIN
+    scope := andon._scope(scope);
+    PERFORM andon._lock_head();
+    SELECT * INTO recorded FROM andon.stops WHERE stops.epoch = epoch AND stops.scope = scope;
+    IF NOT FOUND THEN
+        PERFORM andon._missing('"' || scope || '" has no stop at epoch '
+            || coalesce(epoch::text, 'NULL') || '. `andon status` lists the stops in force');
+    ELSIF recorded.lifted IS NULL THEN
+        recorded.lifted := andon._append('resume', scope, who, reason, epoch);
+        UPDATE andon.stops SET lifted = recorded.lifted WHERE stops.epoch = epoch
+        RETURNING * INTO STRICT recorded;
+    END IF;
+    RETURN recorded.lifted;
+END $$;
+SELECT andon._expose('andon.resume', 'operator');
+
+-- Hurries the executors' next renewal. Call it after the stop has committed, never before: NOTIFY
+-- commits under a lock of the whole cluster, which some other commit may be sitting on.
+CREATE FUNCTION andon.announce() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM set_config('lock_timeout', '100ms', true), pg_notify('andon_epoch', '');
+END $$;
+SELECT andon._expose('andon.announce', 'worker operator');
+
+CREATE FUNCTION andon._in_log(at_epoch bigint, entry uuid) RETURNS boolean LANGUAGE sql STABLE
+RETURN EXISTS (SELECT FROM andon.log WHERE epoch = at_epoch AND id = entry)
+    OR EXISTS (SELECT FROM andon.head WHERE at_epoch = 0 AND installation = entry);
+
+-- Takes what an executor remembers. If the log lacks it, the database has gone back in time: the
+-- stops without a trace are recorded again, and the epoch moves above the executor's.
+-- Returns the epoch from which grants can be trusted, and the stops recorded by this call.
+CREATE FUNCTION andon.recover(memory jsonb, who text) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    highest bigint := memory ->> 'epoch';
+    entry uuid := memory ->> 'head';
+    mended bigint;
+    lost record;
+    found_again jsonb := '[]';
+BEGIN
+    IF andon._in_log(highest, entry) THEN
+        RETURN json_build_object('epoch', 0, 'stops', found_again);
+    END IF;
+    PERFORM andon._lock_head();
+    mended := (SELECT epoch FROM andon.log WHERE continues = entry);
+    IF mended IS NULL THEN
+        IF highest > (SELECT epoch FROM andon.head) + 100000000 THEN
+            PERFORM andon._refuse('epoch ' || highest || ' is too far ahead to be believed');
+        END IF;
+        FOR lost IN
+            SELECT * FROM jsonb_to_recordset(memory -> 'stops') AS stop (epoch bigint, id uuid, scope text)
+            WHERE NOT EXISTS (SELECT FROM andon.stops WHERE stops.id = stop.id) ORDER BY epoch
+        LOOP
+            lost.scope := andon._scope(lost.scope);
+            lost.epoch := andon._append('stop', lost.scope, who,
+                'recovered: the database lost stop ' || lost.epoch, above => highest);
+            INSERT INTO andon.stops (epoch, id, scope) VALUES (lost.epoch, lost.id, lost.scope);
+            found_again := found_again || to_jsonb(lost);
+        END LOOP;
+        mended := andon._append('recovery', NULL, who,
+            'the database went back in time: an executor had seen epoch ' || highest,
+            continues => entry, above => highest);
+    END IF;
+    RETURN json_build_object('epoch', mended, 'stops', found_again);
+END $$;
+SELECT andon._expose('andon.recover', 'worker operator');
+
+-- Raises unless a permit with these scopes, begun at this epoch, is still good.
+CREATE FUNCTION andon._assert_permitted(scopes text[], since bigint) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    revoker andon.stops;
+BEGIN
+    SELECT * INTO revoker FROM (
+        SELECT * FROM andon.stops WHERE scope = ANY (scopes) AND lifted IS NULL
+        UNION ALL
+        SELECT * FROM andon.stops WHERE scope = ANY (scopes) AND epoch > since
+    ) AS revokers LIMIT 1;
+    IF FOUND THEN
+        RAISE EXCEPTION USING ERRCODE = 'AN001',
+            MESSAGE = '"' || revoker.scope || '" was stopped at epoch ' || revoker.epoch,
+            DETAIL = revoker.epoch || ' ' || revoker.scope;
+    END IF;
+END $$;
+
+CREATE FUNCTION andon.read_log(of_scope text DEFAULT NULL, newest integer DEFAULT 100, before bigint DEFAULT NULL)
+RETURNS json LANGUAGE sql STABLE AS $$
+    SELECT coalesce(json_agg(entry), '[]') FROM (
+        SELECT epoch, kind, scope, lifts, who, role, reason, at FROM andon.log
+        WHERE (of_scope IS NULL OR scope = andon._scope(of_scope)) AND (before IS NULL OR epoch < before)
+        ORDER BY epoch DESC LIMIT newest
+    ) AS entry
+$$;
+SELECT andon._expose('andon.read_log', 'worker operator viewer');

@@ -1,0 +1,287 @@
+-- Executors and their leased grants.
+
+CREATE TABLE andon.executors (
+    id uuid PRIMARY KEY,
+    name text NOT NULL,
+    kind text NOT NULL,
+    host text NOT NULL,
+    pid integer NOT NULL,
+    scopes text[] NOT NULL,
+    lease double precision NOT NULL,
+    started_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    -- Rises with each renewal. Observers watch it stand still; SQL has no clock to time a lease on.
+    serial bigint NOT NULL DEFAULT 0,
+    renewed_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    -- When an observer had waited out the lease of this serial.
+    expired_at timestamptz,
+    -- It enforces every stop up to `acknowledged`, and has no work left for any up to `cleared`.
+    acknowledged bigint NOT NULL,
+    cleared bigint NOT NULL,
+    state text NOT NULL DEFAULT 'unproven',
+    cause text NOT NULL DEFAULT '',
+    fix text NOT NULL DEFAULT '',
+    running integer NOT NULL DEFAULT 0
+) WITH (fillfactor = 30, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500);
+
+-- What is known of one executor for one stop. Without a row it is pending.
+CREATE TABLE andon.outcomes (
+    stop bigint,
+    executor uuid,
+    name text NOT NULL,
+    host text NOT NULL,
+    pid integer NOT NULL,
+    acknowledged_at timestamptz,
+    stopped_at timestamptz,
+    expired_at timestamptz,
+    work jsonb NOT NULL DEFAULT '[]',
+    bystanders jsonb NOT NULL DEFAULT '[]',
+    PRIMARY KEY (stop, executor)
+);
+
+-- The scopes that executors have reported carrying.
+CREATE TABLE andon.seen_scopes (
+    scope text COLLATE "C" PRIMARY KEY,
+    seen_at timestamptz NOT NULL DEFAULT clock_timestamp()
+);
+
+-- Changes with a restart, a failover or a restore, after which executors may hold grants that this
+-- database has no row for.
+CREATE FUNCTION andon._incarnation() RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT extract(epoch FROM pg_postmaster_start_time()) || ' ' || 'andon.head'::regclass::oid
+$$;
+
+-- The last incarnation whose predecessors' grants have all been waited out.
+CREATE TABLE andon.incarnation (
+    one boolean PRIMARY KEY DEFAULT true CHECK (one),
+    settled text NOT NULL,
+    longest_lease double precision NOT NULL DEFAULT 5
+);
+INSERT INTO andon.incarnation (settled) VALUES (andon._incarnation());
+
+CREATE FUNCTION andon._register(report jsonb) RETURNS andon.executors LANGUAGE plpgsql AS $$
+DECLARE
+    executor andon.executors := jsonb_populate_record(NULL::andon.executors, report -> 'identity');
+    since bigint := (SELECT epoch FROM andon.head);
+BEGIN
+    IF NOT coalesce(executor.lease BETWEEN 0.1 AND 60, false) THEN
+        PERFORM andon._refuse('a lease lasts at most 60 seconds');
+    END IF;
+    -- One that held grants before has lost its row, and owes a report on the stops of its lifetime.
+    IF report ->> 'epoch' IS NOT NULL THEN
+        since := least((report ->> 'epoch')::bigint, coalesce((
+            SELECT max(epoch) FROM andon.log
+            WHERE at < clock_timestamp() - make_interval(secs => (report ->> 'age')::float8)), 0));
+    END IF;
+    UPDATE andon.incarnation SET longest_lease = executor.lease WHERE longest_lease < executor.lease;
+    INSERT INTO andon.executors (id, name, kind, host, pid, scopes, lease, acknowledged, cleared)
+    VALUES (executor.id, executor.name, executor.kind, executor.host, executor.pid, executor.scopes,
+            executor.lease, since, since)
+    RETURNING * INTO STRICT executor;
+    RETURN executor;
+END $$;
+
+-- Stores an executor's outcome for each stop that it has not cleared, up to an epoch.
+CREATE FUNCTION andon._acknowledge(reporter andon.executors, up_to bigint, aftermaths jsonb)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO andon.outcomes AS known
+        (stop, executor, name, host, pid, acknowledged_at, stopped_at, work, bystanders)
+    SELECT stops.epoch, reporter.id, reporter.name, reporter.host, reporter.pid, clock_timestamp(),
+           CASE WHEN coalesce(aftermath.work, '[]') = '[]' THEN clock_timestamp() END,
+           coalesce(aftermath.work, '[]'), coalesce(aftermath.bystanders, '[]')
+    FROM andon.stops
+    LEFT JOIN jsonb_to_recordset(aftermaths) AS aftermath (epoch bigint, work jsonb, bystanders jsonb)
+        USING (epoch)
+    WHERE stops.epoch > reporter.cleared AND stops.epoch <= up_to
+    ON CONFLICT (stop, executor) DO UPDATE SET
+        acknowledged_at = coalesce(known.acknowledged_at, excluded.acknowledged_at),
+        stopped_at = excluded.stopped_at, expired_at = NULL,
+        work = excluded.work, bystanders = excluded.bystanders
+    WHERE known.stopped_at IS NULL;
+END $$;
+
+CREATE FUNCTION andon.record_renewal(report jsonb) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    executor andon.executors;
+    heard bigint := report ->> 'epoch';
+BEGIN
+    PERFORM andon._commit_locally();
+    -- Raises if these are hidden. Then no stop could be made, so there must be no grant either.
+    PERFORM FROM andon.stops, andon.log, andon.outcomes, andon.incarnation WHERE false;
+    SELECT * INTO executor FROM andon.executors
+    WHERE id = (report -> 'identity' ->> 'id')::uuid FOR UPDATE;
+    IF NOT FOUND THEN
+        executor := andon._register(report);
+    ELSIF executor.serial >= (report ->> 'serial')::bigint THEN
+        RAISE EXCEPTION 'this renewal was overtaken by a later one';
+    END IF;
+    -- An epoch from a history that this database has lost acknowledges nothing here.
+    IF heard > executor.cleared AND andon._in_log(heard, (report ->> 'head')::uuid) THEN
+        PERFORM andon._acknowledge(executor, heard, report -> 'aftermaths');
+        executor.acknowledged := greatest(executor.acknowledged, heard);
+        SELECT greatest(executor.cleared, least(heard, min(epoch) - 1)) INTO executor.cleared
+        FROM jsonb_to_recordset(report -> 'aftermaths') AS aftermath (epoch bigint, work jsonb)
+        WHERE work <> '[]';
+    END IF;
+    UPDATE andon.executors SET
+        serial = (report ->> 'serial')::bigint, renewed_at = clock_timestamp(), expired_at = NULL,
+        acknowledged = executor.acknowledged, cleared = executor.cleared,
+        state = report ->> 'state', cause = report ->> 'cause', fix = report ->> 'fix',
+        running = (report ->> 'running')::integer
+    WHERE id = executor.id
+    RETURNING serial INTO STRICT executor.serial;
+END $$;
+SELECT andon._expose('andon.record_renewal', 'worker');
+
+-- The whole state, in one snapshot: the stops in force, and all made since the executor's epoch.
+-- `stops` is null if that is still the latest. `diverged` means that the log lacks it.
+CREATE FUNCTION andon.read_grant(executor uuid, heard bigint, entry uuid) RETURNS json
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    latest record;
+    since bigint := heard;
+    diverged boolean := false;
+    listed json;
+BEGIN
+    SELECT installation, epoch, id INTO STRICT latest FROM andon.head;
+    IF latest.id IS DISTINCT FROM entry THEN
+        IF heard IS NULL OR NOT andon._in_log(heard, entry) THEN
+            since := (SELECT acknowledged FROM andon.executors WHERE id = executor);
+            diverged := since IS NULL
+                OR heard IS NOT NULL AND NOT EXISTS (SELECT FROM andon.log WHERE continues = entry);
+        END IF;
+        SELECT coalesce(json_agg(stop), '[]') INTO listed FROM (
+            SELECT epoch, id, scope, false AS lifted FROM andon.stops WHERE lifted IS NULL
+            UNION ALL
+            SELECT epoch, id, scope, true FROM andon.stops WHERE epoch > since AND lifted IS NOT NULL
+        ) AS stop;
+    END IF;
+    RETURN json_build_object('installation', latest.installation, 'epoch', latest.epoch,
+        'head', latest.id, 'stops', listed, 'diverged', diverged);
+END $$;
+SELECT andon._expose('andon.read_grant', 'worker');
+
+-- The write commits before the stops are read. A stop commits before its observer reads the
+-- executors. So a renewal that races a stop either sees it, or is seen by its receipt.
+CREATE PROCEDURE andon.renew(report jsonb, INOUT reply json DEFAULT NULL) LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM andon.record_renewal(report);
+    COMMIT;
+    reply := andon.read_grant(
+        (report -> 'identity' ->> 'id')::uuid, (report ->> 'epoch')::bigint, (report ->> 'head')::uuid);
+END $$;
+SELECT andon._expose('andon.renew', 'worker');
+
+-- An executor has closed its gate for good, and all of its work is gone.
+CREATE FUNCTION andon.sign_off(executor uuid, aftermaths jsonb) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    leaver andon.executors;
+BEGIN
+    PERFORM andon._commit_locally();
+    DELETE FROM andon.executors WHERE id = executor RETURNING * INTO leaver;
+    IF FOUND THEN
+        PERFORM andon._acknowledge(leaver, (SELECT epoch FROM andon.head), aftermaths);
+    END IF;
+END $$;
+SELECT andon._expose('andon.sign_off', 'worker');
+
+CREATE FUNCTION andon.note_scopes(scopes text[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM set_config('synchronous_commit', 'off', true);
+    INSERT INTO andon.seen_scopes AS seen (scope) SELECT DISTINCT unnest(scopes) ORDER BY 1
+    ON CONFLICT (scope) DO UPDATE SET seen_at = excluded.seen_at
+    WHERE seen.seen_at < excluded.seen_at - interval '1 minute';
+END $$;
+SELECT andon._expose('andon.note_scopes', 'worker');
+
+-- The incarnation, as a lease to be waited out like any other. No row once that has been done.
+CREATE VIEW andon._unsettled AS
+SELECT 'database' AS id, andon._incarnation() AS serial, longest_lease AS lease
+FROM andon.incarnation WHERE settled <> andon._incarnation();
+
+-- The leases that seem to have stopped being renewed. The wall clock only picks what to watch.
+CREATE FUNCTION andon.silent_leases() RETURNS json LANGUAGE sql STABLE AS $$
+    SELECT coalesce(json_agg(silent), '[]') FROM (
+        SELECT id::text, serial::text, lease, expired_at IS NOT NULL AS expired,
+               renewed_at < clock_timestamp() - interval '5 minutes' AS long_gone
+        FROM andon.executors
+        WHERE abs(extract(epoch FROM clock_timestamp() - renewed_at)) > 1.5
+        UNION ALL
+        SELECT *, false, false FROM andon._unsettled
+    ) AS silent
+$$;
+SELECT andon._expose('andon.silent_leases', 'worker operator');
+
+-- An observer has watched these serials stand still for a whole lease.
+CREATE FUNCTION andon.mark_expired(leases jsonb) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    silent record;
+BEGIN
+    PERFORM andon._commit_locally();
+    FOR silent IN SELECT * FROM jsonb_to_recordset(leases) AS lease (id text, serial text) ORDER BY id LOOP
+        IF silent.id = 'database' THEN
+            UPDATE andon.incarnation
+            SET settled = silent.serial, longest_lease = greatest(5, (SELECT max(lease) FROM andon.executors))
+            WHERE silent.serial = andon._incarnation();
+        ELSE
+            UPDATE andon.executors SET expired_at = clock_timestamp()
+            WHERE id = silent.id::uuid AND serial = silent.serial::bigint AND expired_at IS NULL;
+        END IF;
+    END LOOP;
+END $$;
+SELECT andon._expose('andon.mark_expired', 'worker operator');
+
+-- Forgets executors that vanished over 5 minutes ago, and whatever else has outlived its use.
+-- The receipts that listed them keep doing so.
+CREATE FUNCTION andon.tidy() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    cutoff timestamptz := clock_timestamp() - (SELECT retention FROM andon.settings);
+BEGIN
+    IF NOT pg_try_advisory_xact_lock(hashtextextended('andon tidy', 0)) THEN
+        RETURN;
+    END IF;
+    PERFORM andon._commit_locally();
+    WITH gone AS (
+        DELETE FROM andon.executors
+        WHERE expired_at IS NOT NULL AND renewed_at < clock_timestamp() - interval '5 minutes'
+        RETURNING *
+    )
+    INSERT INTO andon.outcomes AS known (stop, executor, name, host, pid, expired_at)
+    SELECT log.epoch, gone.id, gone.name, gone.host, gone.pid, greatest(gone.expired_at, log.at)
+    FROM gone JOIN andon.log ON log.epoch > gone.cleared
+    WHERE log.kind = 'stop' AND log.at < gone.renewed_at + interval '5 minutes'
+    ON CONFLICT (stop, executor) DO UPDATE SET expired_at = excluded.expired_at
+    WHERE known.stopped_at IS NULL AND known.expired_at IS NULL;
+    DELETE FROM andon.seen_scopes WHERE scope = ANY (ARRAY(
+        SELECT scope FROM andon.seen_scopes WHERE seen_at < least(cutoff, now() - interval '1 day') LIMIT 5000));
+    DELETE FROM andon.actions WHERE id = ANY (ARRAY(
+        SELECT id FROM andon.actions WHERE started_at < cutoff ORDER BY started_at LIMIT 20000));
+END $$;
+SELECT andon._expose('andon.tidy', 'worker');
+
+-- The epoch, the stops in force and the executors.
+CREATE FUNCTION andon.stop_status() RETURNS json LANGUAGE sql STABLE AS $$
+    SELECT json_build_object(
+        'epoch', (SELECT epoch FROM andon.head),
+        'stops', (
+            SELECT coalesce(json_agg(stop ORDER BY epoch), '[]') FROM (
+                SELECT epoch, stops.scope, who, reason, at,
+                       CASE WHEN quiet_at IS NOT NULL THEN 'quiet' WHEN presumed_at IS NOT NULL THEN 'presumed'
+                            WHEN sealed_at IS NOT NULL THEN 'sealed' ELSE 'recorded' END AS state
+                FROM andon.stops JOIN andon.log USING (epoch) WHERE lifted IS NULL
+            ) AS stop),
+        'executors', (
+            SELECT coalesce(json_agg(executor ORDER BY name, started_at), '[]') FROM (
+                SELECT id, name, kind, host, pid, scopes, lease, started_at, renewed_at, running,
+                       acknowledged AS epoch,
+                       CASE WHEN silent THEN 'cut_off' ELSE state END AS state,
+                       CASE WHEN silent THEN 'it has not renewed its grant for '
+                            || floor(extract(epoch FROM clock_timestamp() - renewed_at)) || ' s' ELSE cause END AS cause,
+                       CASE WHEN silent THEN '' ELSE fix END AS fix
+                FROM andon.executors, LATERAL (
+                    SELECT expired_at IS NOT NULL
+                        OR renewed_at < clock_timestamp() - make_interval(secs => lease)) AS heard (silent)
+                WHERE renewed_at > clock_timestamp() - interval '5 minutes'
+            ) AS executor))
+$$;
+SELECT andon._expose('andon.stop_status', 'worker operator viewer');
