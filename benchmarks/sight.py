@@ -1,6 +1,6 @@
 """What a check costs, in empty polls on the same connection, and what an audit of many tables does.
 
-    python benchmarks/sight.py [--rows 10000000] [--tables 1000] [--major 18]
+python benchmarks/sight.py [--rows 10000000] [--tables 1000] [--major 18]
 """
 
 import argparse
@@ -81,7 +81,9 @@ async def one_table(admin, conn, cursor, fast, table, size):
 
     await compare(f"{size}, psycopg", poll, check)
     await compare(
-        f"{size}, psycopg2", lambda: cursor.execute(statement), lambda: watch.check(cursor.connection)
+        f"{size}, psycopg2",
+        lambda: cursor.execute(statement),
+        lambda: watch.check(cursor.connection),
     )
     await compare(f"{size}, asyncpg", lambda: fast.fetch(statement), lambda: watch.acheck(fast))
     with conn.transaction():
@@ -99,12 +101,16 @@ def audits(url, admin, count):
     tables = [f"table_{number}" for number in range(count)]
     for table in tables:
         admin.execute(TABLE.format(table=table, rows=10))
+    command = [sys.executable, "-m", "andon", "audit", "--json", "--set", "app.tenant=a"]
     for label in ("no policies", "a tenant policy on each"):
-        began = time.perf_counter()
-        command = [sys.executable, "-m", "andon", "audit", "--json", "--db", url]
-        output = subprocess.run([*command, "--set", "app.tenant=a"], capture_output=True).stdout
-        assert output.count(b'"state": "working"') == count
-        print(f"andon audit, {count:,} tables, {label}: {time.perf_counter() - began:.1f} s")
+        for options, state in (([], b"working"), (["--due", DUE], b"idle")):
+            began = time.perf_counter()
+            output = subprocess.run([*command, "--db", url, *options], capture_output=True).stdout
+            took = time.perf_counter() - began
+            assert output.count(b'"state": "%s"' % state) == count
+            print(
+                f"andon audit {'--due ' * bool(options)}of {count:,} tables, {label}: {took:.1f} s"
+            )
         for table in tables if label == "no policies" else ():
             admin.execute(SECURE.format(table=table, rows="tenant = current_setting('app.tenant')"))
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from andon.queue.current import CurrentJob, current_job
     from andon.queue.job import Approval, Job, JobState
     from andon.queue.task import Task
+    from andon.sight.lookout import Lookout
     from andon.sight.verdict import State, Verdict
     from andon.sight.watch import Watch
     from andon.status import Status
@@ -40,6 +41,7 @@ _MODULES = {
     "CurrentJob": "queue.current",
     "Job": "queue.job",
     "JobState": "queue.job",
+    "Lookout": "sight.lookout",
     "Outcome": "stop.receipt",
     "Permit": "stop.permit",
     "Receipt": "stop.receipt",
@@ -67,6 +69,7 @@ __all__ = [
     "JobFailed",
     "JobState",
     "LeaseExpired",
+    "Lookout",
     "NotFound",
     "Outcome",
     "Permit",

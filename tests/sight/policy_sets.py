@@ -1,6 +1,6 @@
 """Random sets of policies, each judged against a real claim and completion.
 
-    python -m tests.sight.policy_sets 1000 [SEED]
+python -m tests.sight.policy_sets 1000 [SEED]
 """
 
 import collections
@@ -47,7 +47,9 @@ def generate(chance):
     """SQL for the superuser, SQL for the worker, and the worker's `only`."""
     tenants = chance.sample(TENANTS, chance.randint(1, 4))
     rows = [("pending", "-1 minute")] * chance.randint(1, 4)
-    rows += chance.sample([("done", "-90 days"), ("pending", "1 day"), ("archived", "0")], chance.randint(0, 3))
+    rows += chance.sample(
+        [("done", "-90 days"), ("pending", "1 day"), ("archived", "0")], chance.randint(0, 3)
+    )
     setup = ["ALTER TABLE jobs ENABLE ROW LEVEL SECURITY"]
     for status, offset in rows:
         tenant = chance.choice(tenants)
@@ -55,18 +57,28 @@ def generate(chance):
             "INSERT INTO jobs (status, tenant, owner_id, run_at) "
             f"VALUES ('{status}', {tenant}, md5({tenant})::uuid, now() + '{offset}')"
         )
-    setup += [f"INSERT INTO members VALUES ('{each}', 'worker')" for each in "ab" if chance.random() < 0.6]
+    setup += [
+        f"INSERT INTO members VALUES ('{each}', 'worker')" for each in "ab" if chance.random() < 0.6
+    ]
     setup += [f"CREATE INDEX ON jobs {each}" for each in INDEXES if chance.random() < 0.2]
-    setup.append("GRANT job_runners TO worker" if chance.random() < 0.5 else "REVOKE job_runners FROM worker")
+    setup.append(
+        "GRANT job_runners TO worker" if chance.random() < 0.5 else "REVOKE job_runners FROM worker"
+    )
     for number in range(chance.randint(1, 5)):
         command = chance.choice(COMMANDS)
         kind = "RESTRICTIVE" if chance.random() < 0.2 else "PERMISSIVE"
-        check = "WITH CHECK (true)" if command in ("ALL", "UPDATE") and chance.random() < 0.5 else ""
+        check = (
+            "WITH CHECK (true)" if command in ("ALL", "UPDATE") and chance.random() < 0.5 else ""
+        )
         setup.append(
             f"CREATE POLICY p{number} ON jobs AS {kind} FOR {command} TO {chance.choice(ROLES)} "
             f"USING ({condition(chance)}) {check}"
         )
-    settings = ("app.is_worker = 'on'", "app.tenant = 'a'", "app.user_id = '0cc175b9c0f1b6a831c399e269772661'")
+    settings = (
+        "app.is_worker = 'on'",
+        "app.tenant = 'a'",
+        "app.user_id = '0cc175b9c0f1b6a831c399e269772661'",
+    )
     session = ["RESET ALL", *(f"SET {each}" for each in settings if chance.random() < 0.5)]
     return ";\n".join(setup), "; ".join(session), "tenant = 'a'" if chance.random() < 0.15 else None
 
@@ -95,10 +107,15 @@ def trial(stage, count, seed):
         watch = Watch("jobs", DUE, only=only, writes={"update", complete})
         verdict = watch.check(worker)
         counts[truth, verdict.state.value] += 1
-        mistaken = (truth, verdict.healthy) == ("hidden", True) or (truth, verdict.state) == ("well", "blind")
+        mistaken = (truth, verdict.healthy) == ("hidden", True) or (truth, verdict.state) == (
+            "well",
+            "blind",
+        )
         if not verdict.healthy:
             stage.run(verdict.fix)
-            cured = watch.check(worker).healthy and gets_through(worker, due=wanted, complete=complete)
+            cured = watch.check(worker).healthy and gets_through(
+                worker, due=wanted, complete=complete
+            )
             mistaken |= cured != due
         if mistaken:
             wrong.append(f"{setup}\n{session}\nonly={only} {complete}: {truth}\n{verdict}")

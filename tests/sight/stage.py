@@ -1,4 +1,4 @@
-"""Setting up the cases of cases.toml and more_cases.toml, and taking the truth from a real claim."""
+"""Setting up the cases of the two .toml files, and taking the truth from a real claim."""
 
 import contextlib
 import tomllib
@@ -64,7 +64,9 @@ class Stage:
         )
         for role, member in grants.fetchall():
             run(f"REVOKE {role} FROM {member}")
-        run("".join(f"ALTER ROLE {r} NOBYPASSRLS INHERIT; ALTER ROLE {r} RESET ALL;" for r in ROLES))
+        run(
+            "".join(f"ALTER ROLE {r} NOBYPASSRLS INHERIT; ALTER ROLE {r} RESET ALL;" for r in ROLES)
+        )
         run(SHARED["setup"])
 
     def play(self, case, *, between=lambda conn: None):

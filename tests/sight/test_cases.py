@@ -38,6 +38,10 @@ def reach(stage, but):
 @pytest.mark.parametrize("name", CASES)
 def test_case(stage, name):
     case = CASES[name]
+    if stage.version < case.get("since", 0):
+        with pytest.raises(psycopg.Error):
+            stage.play(case)
+        return
     options = PATIENCE if case["expect"] == "stalled" or "peer_releases" in case else {}
     # One that has been checking since before the fault, and one that has never checked.
     warm = watch_for(case, **options)

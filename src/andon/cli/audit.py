@@ -24,14 +24,19 @@ def _option(name: str, metavar: str, help: str) -> Any:
 Table = Annotated[
     str | None, typer.Argument(metavar="[TABLE]", help="A table or view. Default: every table.")
 ]
-Due = Annotated[str | None, _option("--due", "SQL", "The poll's condition. Known queues need none.")]
+Due = Annotated[
+    str | None, _option("--due", "SQL", "The poll's condition. Known queues need none.")
+]
 Only = Annotated[str | None, _option("--only", "SQL", "The rows that the worker is meant to get.")]
-Role = Annotated[str | None, _option("--role", "ROLE", "Check as this role, not the connected one.")]
+Role = Annotated[
+    str | None, _option("--role", "ROLE", "Check as this role, not the connected one.")
+]
 Settings = Annotated[
     list[str] | None, _option("--set", "NAME=VALUE", "A setting that policies read. Repeatable.")
 ]
 Writes = Annotated[
-    list[str] | None, _option("--writes", "COMMANDS", "update (the default), delete, both, or none.")
+    list[str] | None,
+    _option("--writes", "COMMANDS", "update (the default), delete, both, or none."),
 ]
 Claim = Annotated[str | None, _option("--claim", "SQL", "The claim's SET list, if it is unusual.")]
 Via = Annotated[list[str] | None, _option("--via", "FUNCTION", "A claim function, or none.")]
@@ -159,5 +164,7 @@ def _render(report: Report) -> str:
     parts += [str(finding.verdict) for finding in report.findings if not finding.verdict.healthy]
     if report.skipped:
         more = f" and {len(report.skipped) - 5} more" if len(report.skipped) > 5 else ""
-        parts.append(f"Skipped, as this role has no use of them: {', '.join(report.skipped[:5])}{more}")
+        parts.append(
+            f"Skipped, as this role has no use of them: {', '.join(report.skipped[:5])}{more}"
+        )
     return "\n\n".join(parts)

@@ -131,7 +131,9 @@ class Rounds:
         for verdict in verdicts:
             known = self._states.get(verdict.table)
             if verdict.state is State.WORKING and not (known and known.healthy):
-                log.event("working", "due jobs can be claimed", table=verdict.table, role=verdict.role)
+                log.event(
+                    "working", "due jobs can be claimed", table=verdict.table, role=verdict.role
+                )
             self._reporter.report(verdict.table, verdict)
         self._alerts.alive()
         self._states, self._state = states, (worst(*verdicts) or verdicts[0]).state

@@ -20,7 +20,9 @@ def witness(
     table: Annotated[str, typer.Argument(metavar="TABLE", help="The jobs table.")],
     due: audit.Due = None,
     only: audit.Only = None,
-    role: Annotated[str, typer.Option("--role", metavar="ROLE", help="The worker's role.")] = "service_role",
+    role: Annotated[
+        str, typer.Option("--role", metavar="ROLE", help="The worker's role.")
+    ] = "service_role",
     name: Annotated[
         str | None, typer.Option(metavar="FUNCTION", help="Default: public.TABLE_witness.")
     ] = None,

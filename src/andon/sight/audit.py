@@ -48,7 +48,9 @@ class Audit:
 
     def _run(self, wire: Wire) -> Op[Report]:
         plain = Session(wire, limits(self._brief))
-        session = Session(wire, [*limits(self._brief), *(yield from plain.run(self._become(plain)))])
+        session = Session(
+            wire, [*limits(self._brief), *(yield from plain.run(self._become(plain)))]
+        )
         if self._brief.table != EVERY_TABLE:
             return Report([(yield from self._one(session, self._brief))], [])
         relations, locked, functions = yield from session.run(_survey(session))
@@ -69,7 +71,9 @@ class Audit:
                 try:
                     findings.append((yield from self._one(session, brief, relation, functions)))
                 except UsageError as error:
-                    findings.append(Finding(Verdict(State.UNPROVEN, str(error), "", brief.table), None))
+                    findings.append(
+                        Finding(Verdict(State.UNPROVEN, str(error), "", brief.table), None)
+                    )
         if not findings:
             raise UsageError(
                 "this role has no privilege on any table of this database. "

@@ -89,6 +89,8 @@ class Case:
     wanted: Tokens | None = None
     # The relations behind the proof. None once it rests on something that a glance cannot see.
     grounds: list[Relation] | None = field(default_factory=list)
+    # Expressions that the proof took the value of, with those values.
+    premises: dict[str, str] = field(default_factory=dict)
 
     @property
     def target(self) -> str:

@@ -8,7 +8,7 @@ import msgspec
 from andon.db.ops import Op, Query
 from andon.sight.session import sql
 
-STAMPS = ("class", "policies", "triggers", "rules", "children")
+STAMPS = ("policies", "triggers", "rules", "children")
 
 
 class Column(msgspec.Struct):
@@ -40,6 +40,8 @@ class Policy(msgspec.Struct, frozen=True):
 class Trigger(msgspec.Struct):
     name: str
     table: str
+    # For the trigger of one partition, the rows that it holds.
+    bounds: str | None
     timing: str
     commands: list[str]
     columns: list[str]
@@ -56,7 +58,7 @@ class Rule(msgspec.Struct):
     definition: str
 
 
-class Relation(msgspec.Struct):
+class Relation(msgspec.Struct, dict=True):
     oid: int
     name: str
     alias: str
@@ -86,7 +88,9 @@ class Relation(msgspec.Struct):
     definition: str | None
     invoker: bool
     reads: dict[str, int] | None
-    stamps: dict[str, str | None]
+    # Whether the role is in each of the other roles that policies name.
+    groups: dict[int, bool] | None
+    stamps: dict[str, str]
 
     @property
     def filtered(self) -> bool:
@@ -101,7 +105,7 @@ class Relation(msgspec.Struct):
         """The role can read `ctid` and `xmax`."""
         return self.is_table and "select" in self.granted_whole and not self.foreign
 
-    @property
+    @functools.cached_property
     def column(self) -> dict[str, Column]:
         return {column.name: column for column in self.columns}
 
@@ -117,11 +121,8 @@ class Function(msgspec.Struct):
 
 @functools.cache
 def _relations_query() -> str:
-    stamps = (
-        f"'{name}', {sql('stamp_' + name, oid='c.oid', family='family.oids', role='r.oid')}"
-        for name in STAMPS
-    )
-    return sql("relations", stamps=", ".join(stamps))
+    stamps = {name: sql(f"stamp_{name}", oid="c.oid", family="family.oids") for name in STAMPS}
+    return sql("relations", **stamps)
 
 
 def relations(oids: Sequence[int], role: str | None = None) -> Op[list[Relation]]:

@@ -1,7 +1,7 @@
 """What a claim and a completion do to a row: declared with `claim=`, or else inferred."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from andon.errors import UsageError
@@ -42,6 +42,17 @@ class Claim:
     finished: dict[str, Tokens] = field(default_factory=dict)
     declared: bool = False
     guessed: bool = False
+    # The poll compares the status as it is stored, so its spelling matters.
+    verbatim: bool = False
+    # The columns of `due`, if nothing shows which of them a claim sets.
+    unexplained: Collection[str] = ()
+
+    def may_set(self, columns: Iterable[str]) -> bool:
+        """Whether a claim may change one of these, in a way that we do not know."""
+        return not self.declared and any(
+            name not in self.taken and (CLAIM_COLUMN.search(name) or name in self.unexplained)
+            for name in columns
+        )
 
     def sure_of(self, condition: Tokens) -> bool:
         """False if the condition names a status that may be the true one of a running job."""
@@ -78,6 +89,11 @@ def infer(case: Case, mentioned: Sequence[str]) -> Claim:
         values = _compared(wanted, column)
         if values and (STATUS_COLUMN.search(name) or values[0].lower() in WAITING):
             claim.status, claim.waiting = column, values
+            plain = tuple(word for word in leaf.term if word not in "()")[3:] in (
+                (),
+                ("::", "text"),
+            )
+            claim.verbatim = plain and not column.own_collation and "citext" not in column.type
     if status := claim.status:
         known = status.labels or [*(case.brief.statuses or ()), *mentioned]
         spelled = {each.lower(): each for each in known if each not in claim.waiting}
@@ -101,6 +117,8 @@ def infer(case: Case, mentioned: Sequence[str]) -> Claim:
                 value = "gen_random_uuid()" if column.type == "uuid" else None
                 if value := TAKEN_BY_TYPE.get(column.category, value):
                     claim.taken[column.name] = _typed(tokens(value), column)
+    if not claim.taken:
+        claim.unexplained = columns_of(wanted)
     if case.brief.claim:
         claim.taken, claim.declared, claim.guessed = _assignments(case), True, False
     return claim

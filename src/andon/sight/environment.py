@@ -34,7 +34,9 @@ def server(case: Case) -> Verdict | None:
     if environment.read_only and case.writes:
         return case.blind(
             "this connection's transaction is read-only, so it can claim nothing",
-            remedy.advice("Turn off default_transaction_read_only, or the driver's read-only mode."),
+            remedy.advice(
+                "Turn off default_transaction_read_only, or the driver's read-only mode."
+            ),
         )
     return None
 
@@ -65,7 +67,9 @@ def transaction(case: Case, *, readable: bool) -> Op[Verdict | None]:
         if forgotten or (
             readable and (yield from case.session.fetch(f"SELECT FROM {case.target} {missed}"))
         ):
-            return case.blind(f"{began}, and now() stands still in it: later jobs are never due", fix)
+            return case.blind(
+                f"{began}, and now() stands still in it: later jobs are never due", fix
+            )
     return None
 
 
@@ -78,7 +82,7 @@ def _snapshot_is_behind(case: Case) -> Op[bool]:
 
 
 def stale_plans(case: Case, tables: Sequence[Relation]) -> Op[Verdict | None]:
-    """A prepared poll keeps the policies that it was planned with, after the role has been fixed."""
+    """A prepared poll keeps the policies that it was planned with, even once the role is fixed."""
     major, minor = divmod(case.environment.version, 10_000)
     secured = [table for table in tables if table.secured]
     if not secured or minor >= REPLANS_FROM.get(major, 0) or case.brief.auditing:
@@ -107,7 +111,7 @@ def stale_plans(case: Case, tables: Sequence[Relation]) -> Op[Verdict | None]:
         if not isinstance(fresh, DatabaseError) and marks - fresh:
             return case.blind(
                 f"prepared statement {name} was planned when policies hid {case.relation.name} "
-                f'from role "{case.environment.role}", and PostgreSQL {major}.{minor} keeps the plan',
+                f'from role "{case.environment.role}", and PostgreSQL {major}.{minor} keeps it',
                 remedy.lines(
                     remedy.advice("Run this on the worker's connection, or have it reconnect."),
                     "DISCARD PLANS;",

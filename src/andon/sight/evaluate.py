@@ -1,5 +1,6 @@
 """Asking PostgreSQL what the parts of a condition that need no row come to, on this connection."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from andon.sight.syntax import ROW, Tokens, columns_of, conjuncts, joined, split
 MOST_VALUES = 200
 # A plan refers to its subqueries by number, and a random value proves nothing of the next one.
 UNREPEATABLE = {"SubPlan", "InitPlan", "random", "gen_random_uuid", "nextval"}
+CLOCK = re.compile(r"(?i)now|\w+_timestamp|current_(date|time)|localtime(stamp)?|age")
 
 
 def repeatable(words: Tokens) -> bool:
@@ -33,6 +35,8 @@ class Condition:
 class Solver:
     def __init__(self, session: Session, relation: Relation) -> None:
         self._session = session
+        # The expressions whose values were used. None if a change could not be seen at a glance.
+        self.premises: dict[str, str | None] | None = {}
         self._never_null = [(ROW, ".", each.name) for each in relation.columns if each.not_null]
         self._collated = {each.name for each in relation.columns if each.own_collation}
 
@@ -69,15 +73,29 @@ class Solver:
         )
         if not isinstance(rows, DatabaseError):
             truth = {True: TRUE, False: FALSE, None: NULL}[rows[0][0]]
+            known = {TRUE: "'true'", FALSE: "'false'", NULL: "NULL"}[truth]
+            self._note(("(", *question, ")", "::", "boolean"), known)
             for leaf in group:
                 if leaf.words == question or truth == FALSE:
                     leaf.truth = truth
 
+    def _note(self, words: Tokens, value: str | None = None) -> None:
+        if any(CLOCK.fullmatch(word) for word in words):
+            self.premises = None
+        elif self.premises is not None:
+            self.premises[f"quote_nullable(({text(words)})::text)"] = value
+
     def _rank(self, group: list[Leaf]) -> Op[None]:
         sources = list(dict.fromkeys((leaf.quantifier, leaf.value) for leaf in group))
+        if len(sources) == 1 and not sources[0][0] and _is_plain(sources[0][1]):
+            for leaf in group:
+                leaf.ranks = [1]
+            return
         selects = []
         for number, (quantifier, words) in enumerate(sources):
             value = text(words)
+            if not _is_plain(words) or words[0][0] != "'":
+                self._note(("ARRAY", *words) if quantifier == "in" else words)
             if quantifier == "in":
                 selects.append(f"SELECT {number}, * FROM {value} AS members")
             elif quantifier:
@@ -92,6 +110,11 @@ class Solver:
         for leaf in group:
             number = sources.index((leaf.quantifier, leaf.value))
             leaf.ranks = [rank for source, rank in rows if source == number]
+
+
+def _is_plain(value: Tokens) -> bool:
+    """A constant or the time, which is surely not NULL."""
+    return value == ("now", "(", ")") or (value[0][0] == "'" and len(value) in (1, 3))
 
 
 def _without_the_row(words: Tokens) -> Tokens | None:

@@ -17,6 +17,9 @@ from andon.sight.session import DENIED, LOCKED, TIMED_OUT, Session, sql
 from andon.sight.syntax import joined, on_row, split, strings, text, tokens, unquoted
 from andon.sight.verdict import State, Verdict
 
+# A syntax error, and a table, column or function that does not exist.
+MISTAKES = ("42601", "42P01", "42703", "42883")
+
 
 def resolve(session: Session, name: str) -> Op[int]:
     found = yield from session.attempt(session.fetch(sql("resolve"), name))
@@ -125,6 +128,7 @@ class Examination:
             (yield from environment.transaction(case, readable=readable)),
             (yield from rivals.find(case, layers)) if relation.schema_usable else None,
             (yield from environment.stale_plans(case, [each.relation for each in layers])),
+            (yield from rivals.consulted(case)),
             (yield from environment.canary(case)),
         )
         if found and found.state is State.BLIND:
@@ -140,7 +144,8 @@ class Examination:
         if case.brief.trial and direct and rows.state is State.WORKING:
             tried = yield from writes.trial(case, claim)
         verdict = worst(found, drift, tried, rows) or rows
-        if verdict.healthy and case.grounds is not None and not case.brief.unclaimed_after:
+        repeated = not (case.brief.auditing or case.brief.unclaimed_after)
+        if verdict.healthy and case.grounds is not None and repeated:
             self.glance = Glance(case, case.grounds, claim.status, harmless)
         return verdict
 
@@ -162,6 +167,10 @@ class Examination:
 def _read_conditions(case: Case) -> Op[None]:
     """Have PostgreSQL check the user's conditions, and print them in its own regular way."""
     brief, relation, session = case.brief, case.relation, case.session
+    if brief.canary:
+        error = yield from session.attempt(session.explain("SUMMARY off", brief.canary))
+        if isinstance(error, DatabaseError) and error.sqlstate in MISTAKES:
+            raise UsageError(f"canary is not a valid query: {error}")
     if not (brief.due or brief.only):
         case.wanted = ("true",)
         return
@@ -176,10 +185,11 @@ def _read_conditions(case: Case) -> Op[None]:
     for label, condition in given.items():
         statement = f"SELECT FROM {case.target} WHERE ({condition})"
         error = yield from session.attempt(session.explain("SUMMARY off", statement))
-        if isinstance(error, DatabaseError) and error.sqlstate[:2] in ("22", "42", "0A"):
-            # The parser's own complaints are the same with and without the table's policies.
-            if error.sqlstate != DENIED and (not relation.filtered or str(error) == str(plan)):
-                raise UsageError(f"{label} is not a valid condition on {relation.name}: {error}")
+        if not isinstance(error, DatabaseError) or error.sqlstate in (DENIED, TIMED_OUT):
+            continue
+        # The parser's own complaints are the same with and without the table's policies.
+        if not relation.filtered or error.sqlstate == plan.sqlstate:
+            raise UsageError(f"{label} is not a valid condition on {relation.name}: {error}")
 
 
 def _mentioned(layer: Layer) -> list[str]:
@@ -215,7 +225,7 @@ def _judge(case: Case, layers: Sequence[Layer], claim: Claim, *, sees: bool) -> 
     found = _gates(case, layers, claim)
     # The conditions themselves may read a setting that this connection lacks.
     judged = found or "current_setting" in (case.wanted or ())
-    if judged or case.brief.trial or any(each.reason and each.relation.secured for each in layers):
+    if case.brief.trial or any(each.reason and each.relation.secured for each in layers):
         case.grounds = None
     elif case.grounds is not None:
         case.grounds += [layer.relation for layer in layers]
@@ -225,7 +235,9 @@ def _judge(case: Case, layers: Sequence[Layer], claim: Claim, *, sees: bool) -> 
     case.grounds = None
     if case.brief.canary:
         return verdict
-    what = "is more than a filter on one table" if table.kind == "v" else "has rows on another server"
+    what = (
+        "is more than a filter on one table" if table.kind == "v" else "has rows on another server"
+    )
     advice = "Watch the table that holds the jobs, as the role that reads it. Or give a canary."
     cause = f"{table.name} {what}, so what it hides cannot be seen from here"
     return worst(verdict, case.unproven(cause, remedy.advice(advice)))
@@ -255,10 +267,14 @@ def _ungranted(case: Case, layers: Sequence[Layer], claim: Claim) -> Verdict:
         if "usage" in lacking:
             lacking.remove("usage")
             schema = "SCHEMA " + relation.name.removesuffix("." + relation.alias)
-            causes.append(f"{who} has no USAGE privilege on {schema.replace('SCHEMA', 'schema', 1)}")
+            causes.append(
+                f"{who} has no USAGE privilege on {schema.replace('SCHEMA', 'schema', 1)}"
+            )
             fixes.append(remedy.grant(role, schema, ["usage"]))
         if lacking:
-            causes.append(f"{who} has no {' or '.join(lacking).upper()} privilege on {relation.name}")
+            causes.append(
+                f"{who} has no {' or '.join(lacking).upper()} privilege on {relation.name}"
+            )
             fixes.append(remedy.grant(role, relation.name, lacking))
         if role in remedy.SHARED_ROLES and causes:
             return case.blind("; ".join(causes), remedy.wrong_key(role))
@@ -277,7 +293,11 @@ def _mention(verdict: Verdict, functions: Sequence[Function]) -> Verdict:
 def _unseen(case: Case, table: Relation, functions: Sequence[Function]) -> Op[Verdict]:
     """Sight is proven, but only the claim itself could tell whether jobs are due."""
     [(pages,)] = yield from case.session.fetch(sql("pages"), table.family)
-    if not pages or case.brief.after_empty_poll:
+    # A poll is also empty when every due job is locked.
+    lockers = yield from residue.holders(table.family, residue.ROW_LOCKERS)
+    if not pages or (case.brief.after_empty_poll and not lockers):
         return case.verdict(State.IDLE)
     names = ", ".join(each.name for each in functions)
-    return case.verdict(State.WORKING, f"{names} can claim every job; whether any is due, only they see")
+    return case.verdict(
+        State.WORKING, f"{names} can claim every job; whether any is due, only they see"
+    )

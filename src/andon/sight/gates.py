@@ -9,7 +9,7 @@ from andon.sight.catalog import Policy
 from andon.sight.claim import Claim
 from andon.sight.evaluate import Condition
 from andon.sight.route import Layer
-from andon.sight.syntax import Tokens, joined, substitute
+from andon.sight.syntax import Tokens, columns_of, joined, substitute
 
 TRUE: Tokens = ("true",)
 
@@ -41,7 +41,9 @@ def of_view(layer: Layer) -> Iterator[Gate]:
     if layer.where:
         view = layer.relation
         shown = " ".join((view.definition or "").partition("WHERE")[2].split()).rstrip(";")
-        fix = f"Widen view {view.name}. If the worker is meant to get just those rows, declare only."
+        fix = (
+            f"Widen view {view.name}. If the worker is meant to get just those rows, declare only."
+        )
         what = f"view {view.name} needs {shown}"
         yield Gate(layer, layer.condition(layer.where), "see", what, fix=remedy.advice(fix))
 
@@ -65,7 +67,8 @@ def of_policies(case: Case, layer: Layer, claim: Claim) -> Iterator[Gate]:
         else:
             yield from _policies(layer, command, using, step, None)
     if "update" in writes:
-        yield from _policies(layer, "update", check, "claim", claim)
+        # A failed WITH CHECK is an error that the worker will see, so a doubt is no news.
+        yield from (g for g in _policies(layer, "update", check, "claim", claim) if g.sure)
     if claims:
         yield from _policies(layer, "select", using, "complete", claim)
         if "delete" not in writes:
@@ -100,7 +103,7 @@ def _policies(
             layer.condition(words),
             step,
             what,
-            sure=not claim or claim.sure_of(before),
+            sure=not claim or (claim.sure_of(before) and not claim.may_set(columns_of(before))),
             command=command,
             restrictive=None if group is permissive else group[0],
         )

@@ -8,9 +8,9 @@ from andon.errors import DatabaseError, Unreachable
 from andon.sight import residue
 from andon.sight.case import Case
 from andon.sight.catalog import Column, Relation
-from andon.sight.environment import POLL_SECONDS
+from andon.sight.environment import FORGOTTEN_SECONDS
 from andon.sight.session import Session, sql
-from andon.sight.syntax import literal
+from andon.sight.syntax import literal, split, tokens
 from andon.sight.verdict import State, Verdict
 
 # What a glance cannot see (a new claim function, a new table of the same name) waits this long.
@@ -25,18 +25,25 @@ class Glance:
         self._expires = time.monotonic() + PROOF_SECONDS
         self._verdicts = {state: case.verdict(state) for state in (State.IDLE, State.WORKING)}
         relation, brief, target = case.relation, case.brief, case.target
-        facts = _of_connection(case) | {
-            expression: value for each in grounds for expression, value in _of_relation(each).items()
-        }
+        facts = _of_connection(case) | case.premises
+        for each in grounds:
+            facts |= _of_relation(each, first=each.oid == relation.oid)
         # One comparison is cheaper to plan than many.
-        tests = [f"concat_ws(' ', {', '.join(facts)}) = {literal(' '.join(facts.values()))}"]
+        name = relation.name if len(split(tokens(brief.table), ".")) > 1 else relation.alias
+        tests = [
+            f"oid = {literal(name)}::regclass::oid",
+            f"concat_ws(' ', {', '.join(facts)}) = {literal(' '.join(facts.values()))}",
+        ]
         if brief.canary:
             tests.append(f"EXISTS ({brief.canary})")
         if status and known and (order := residue.newest(relation)):
-            values = ", ".join(map(literal, dict.fromkeys(known)))
+            members = (
+                each.replace("\\", "\\\\").replace('"', '\\"') for each in dict.fromkeys(known)
+            )
+            values = literal('{"' + '","'.join(members) + '"}')
             recent = f"SELECT {status.name}::text FROM {target} {order} LIMIT {NEWEST}"
-            tests.append(f"ARRAY({recent}) <@ ARRAY[{values}]")
-        proof = "SELECT WHERE " + " AND ".join(tests)
+            tests.append(f"ARRAY({recent}) <@ {values}")
+        proof = "SELECT FROM pg_class WHERE " + " AND ".join(tests)
         due = f"FROM {target} WHERE {brief.wanted_now}"
         self._questions = {State.IDLE: [f"{proof} AND NOT EXISTS (SELECT {due})"]}
         if relation.addressable and "update" in relation.granted_whole:
@@ -56,8 +63,8 @@ class Glance:
             *first, question = self._questions[state]
             if session.wire.inside:
                 question += (
-                    " AND current_setting('transaction_isolation') = 'read committed'"
-                    f" AND statement_timestamp() - now() < '{POLL_SECONDS} s'"
+                    " AND concat(current_setting('transaction_isolation'),"
+                    f" statement_timestamp() - now() < '{FORGOTTEN_SECONDS} s') = 'read committedt'"
                 )
             try:
                 if (yield from session.ask(*first, question)):
@@ -71,34 +78,35 @@ class Glance:
 
 
 def _of_connection(case: Case) -> dict[str, str]:
-    environment, relation = case.environment, case.relation
-    facts = {
-        "current_user": environment.role,
-        "current_database()": environment.database,
-        "pg_is_in_recovery()": "f",
-        "current_setting('transaction_read_only')": "on" if environment.read_only else "off",
-        "current_setting('search_path')": environment.search_path,
-    }
-    if "." not in case.brief.table:
-        facts[f"{literal(relation.alias)}::regclass::oid"] = str(relation.oid)
+    environment = case.environment
+    facts = {"current_user": environment.role}
+    # A standby is always read-only.
+    if environment.read_only:
+        facts["pg_is_in_recovery()"] = "f"
+    else:
+        facts["current_setting('transaction_read_only')"] = "off"
+    if case.brief.database:
+        facts["current_database()"] = environment.database
     for command in case.writes:
         asks = "has_table_privilege" if command == "delete" else "has_any_column_privilege"
-        facts[f"{asks}({relation.oid}::oid, '{command}')"] = "t"
+        facts[f"{asks}(oid, '{command}')"] = "t"
     return facts
 
 
-def _of_relation(relation: Relation) -> dict[str, str]:
-    """Only what this relation has needs watching. To gain anything else changes its own row."""
+def _of_relation(relation: Relation, *, first: bool) -> dict[str, str]:
+    """The glance selects from the `first` relation's own row in pg_class."""
     oid = f"'{relation.oid}'::oid"
-    stamps = [name for name, value in relation.stamps.items() if value is not None]
-    if not relation.filtered and "policies" in stamps:
-        stamps.remove("policies")
     family = "'{" + ",".join(map(str, relation.family)) + "}'::oid[]"
-    facts = {
-        sql(f"stamp_{name}", oid=oid, family=family, role="current_user"): relation.stamps[name] or ""
-        for name in stamps
-    }
-    facts[f"{literal(relation.name)}::regclass::oid"] = str(relation.oid)
+    stamps, facts = dict(relation.stamps), {}
+    if first:
+        facts = {"oid": str(relation.oid), "xmin": stamps.pop("class")}
     if relation.secured:
         facts[f"row_security_active({oid})"] = "t" if relation.filtered else "f"
-    return facts
+    if relation.filtered:
+        for group, member in (relation.groups or {}).items():
+            facts[f"pg_has_role('{group}'::oid, 'USAGE')"] = "t" if member else "f"
+    else:
+        stamps.pop("policies", None)
+    return facts | {
+        sql(f"stamp_{name}", oid=oid, family=family): value for name, value in stamps.items()
+    }

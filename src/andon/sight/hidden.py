@@ -70,42 +70,44 @@ def _removed(plan: Plan, table: Relation) -> float:
     return float(read - plan["Actual Rows"])
 
 
-def find(case: Case, table: Relation, wanted: Node | None) -> Op[Hidden]:
+def find(case: Case, table: Relation, wanted: Node | None, *, large: bool) -> Op[Hidden]:
     """`table` is the one that holds the rows, and `wanted` is `case.wanted`, evaluated."""
     if table.kind == "p" and len(table.family) == 1:
         return Hidden.NONE
-    yield from _set(case, *EVERY_ROW)
-    indexed = yield from _by_index(case, table)
-    yield from case.session.undo()
-    if indexed in (Hidden.NONE, Hidden.DUE):
-        return indexed
+    found = Hidden.SOME
+    for method in (_by_index, _by_scan) if large else (_by_scan, _by_index):
+        answer = yield from method(case, table, wanted)
+        yield from case.session.undo()
+        if answer in (Hidden.NONE, Hidden.DUE):
+            return answer
+        found = answer if method is _by_scan else found
+    return found
+
+
+def _by_scan(case: Case, table: Relation, wanted: Node | None) -> Op[Hidden]:
     is_table = case.relation.is_table
     yield from _set(case, *EVERY_ROW, *(() if is_table else EVERY_ROW_OF_A_VIEW))
     # A sample of everything is the one scan that no index can serve.
     source = f"{case.target} AS {ROW}" + (" TABLESAMPLE SYSTEM (100)" if is_table else "")
     plan = yield from case.session.explain(MEASURE, f"SELECT FROM {source}")
-    removed = _removed(plan, table)
-    if not removed:
-        found = Hidden.NONE
-    elif case.brief.wanted == "true" or not any(scan["Actual Loops"] for scan in _scans(plan)):
-        found = Hidden.DUE
-    elif wanted and case.relation.addressable:
-        found = yield from _by_tripwire(case, source, wanted, plan)
-    else:
-        found = Hidden.SOME
-    yield from case.session.undo()
-    return found
+    if not _removed(plan, table):
+        return Hidden.NONE
+    if case.brief.wanted == "true" or not any(scan["Actual Loops"] for scan in _scans(plan)):
+        return Hidden.DUE
+    if wanted and case.relation.addressable:
+        return (yield from _by_tripwire(case, source, wanted, plan))
+    return Hidden.SOME
 
 
-def _by_index(case: Case, table: Relation) -> Op[Hidden | None]:
+def _by_index(case: Case, table: Relation, _: Node | None) -> Op[Hidden]:
     """Count among the rows that an index finds for `due`, which is quick on any size of table."""
     every = conjuncts(case.wanted or ("true",))
     ours = [part for part in every if ROW in part and repeatable(part)]
-    yield from _set(case, "enable_seqscan = off", "enable_bitmapscan = off")
+    yield from _set(case, *EVERY_ROW, "enable_seqscan = off", "enable_bitmapscan = off")
     # First to see which of our tests the index takes on, since the others remove rows too.
     for options in ("SUMMARY off", "SUMMARY off", MEASURE):
         if not ours:
-            return None
+            return Hidden.SOME
         where = " AND ".join(f"({text(part)})" for part in ours)
         plan = yield from case.session.explain(
             options, f"SELECT FROM {case.target} AS {ROW} WHERE {where}"
@@ -115,21 +117,23 @@ def _by_index(case: Case, table: Relation) -> Op[Hidden | None]:
         if not scans or not all(
             "Index Name" in scan and set(_tests(scan, "Index Cond")) <= set(known) for scan in scans
         ):
-            return None
+            return Hidden.SOME
         filters = [test for node in nodes(plan) for test in _tests(node, "Filter")]
         left = [part for part in ours if _bare(part) not in filters]
         if options == MEASURE and left != ours:
-            return None
+            return Hidden.SOME
         ours = left
     # A partial index may have been chosen for what a policy promises.
     names = [scan["Index Name"] for scan in scans]
     words = {word for part in known for word in (*part, *strings(part))}
-    for (predicate,) in (yield from case.session.fetch(sql("index_predicates"), table.family, names)):
+    for (predicate,) in (
+        yield from case.session.fetch(sql("index_predicates"), table.family, names)
+    ):
         printed = tokens(predicate)
         if not {word for word in printed if word in table.column} <= words or any(
             test not in known and not _widens(test, known) for test in conjuncts(printed)
         ):
-            return None
+            return Hidden.SOME
     if not _removed(plan, table):
         return Hidden.NONE
     # Through a view our tests may be spelled otherwise, and pass for the view's own.
@@ -227,11 +231,6 @@ def _probe(case: Case, source: str, where: str, policy: set[str]) -> Op[Hidden]:
             return Hidden.DUE if all(tests <= policy for tests in behind) else Hidden.SOME
         return Hidden.NONE if all(policy <= tests for tests in behind) else Hidden.FLAGGED
     return Hidden.SOME
-
-
-def last_page(case: Case) -> Op[int]:
-    [(pages,)] = yield from case.session.fetch(sql("pages"), [case.relation.oid])
-    return max(int(pages) - 1, 0)
 
 
 def since(case: Case, page: int) -> Op[float | None]:

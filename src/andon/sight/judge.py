@@ -10,16 +10,17 @@ from andon.sight import catalog, hidden, logic, remedy
 from andon.sight.case import Case, Census, worst
 from andon.sight.catalog import Relation
 from andon.sight.evaluate import Condition, Solver
-from andon.sight.gates import Gate, cure
+from andon.sight.gates import TRUE, Gate, cure
 from andon.sight.hidden import Hidden
 from andon.sight.logic import ANYTHING, NULL, Node
 from andon.sight.session import TIMED_OUT, sql
-from andon.sight.syntax import ROW, columns_of, text
+from andon.sight.syntax import ROW, Tokens, columns_of, text
 from andon.sight.verdict import Verdict
 
 # A count that takes longer than this is followed by a rest of so many times its length.
 CHEAP_SECONDS = 0.05
 REST = 10
+SMALL_PAGES = 50
 ASK_FOR_TRIAL = "Pass trial=True (--trial) to try a claim and roll it back. That fires triggers."
 DECLARE_CLAIM = """If a claim is not as assumed, declare it: claim="status = 'busy'" (--claim)."""
 
@@ -37,24 +38,47 @@ class Judge:
     def verdict(self) -> Op[Verdict | None]:
         case = self._case
         solver = Solver(case.session, case.relation)
-        conditions = [Condition(case.wanted or ("true",)), *(g.condition for g in self._gates)]
-        wanted, *trees = yield from solver.trees(conditions)
+        # A policy FOR ALL stands at several gates.
+        alike: dict[tuple[Tokens, bool, int], Condition] = {}
+        for gate in self._gates:
+            alike.setdefault(_likeness(gate), gate.condition)
+        wanted, *trees = yield from solver.trees([Condition(case.wanted or TRUE), *alike.values()])
         self._wanted = wanted if case.wanted else None
         if not solver.possible(wanted):
             return self._nothing_wanted()
-        self._trees = {
-            gate: tree
-            for gate, tree in zip(self._gates, trees, strict=True)
+        failing = {
+            likeness: tree
+            for likeness, tree in zip(alike, trees, strict=True)
             if solver.possible(wanted, logic.fails(tree))
         }
-        sure = {gate: tree for gate, tree in self._trees.items() if gate.sure}
-        for gate, tree in sure.items():
-            if not solver.possible(wanted, tree):
-                return (yield from self._found([gate], "none"))
-        if not solver.possible(wanted, *sure.values()):
-            return (yield from self._found(list(sure), "none"))
-        doubts = [gate for gate, tree in self._trees.items() if not solver.possible(wanted, tree)]
-        return worst((yield from self._rationed()), self._doubt(doubts))
+        self._trees = {g: failing[_likeness(g)] for g in self._gates if _likeness(g) in failing}
+        if not self._trees:
+            yield from self._remember(solver.premises)
+            return None
+        case.grounds = None
+        shut = {key for key, tree in failing.items() if not solver.possible(wanted, tree)}
+        closed = [gate for gate in self._trees if _likeness(gate) in shut]
+        sure = [gate for gate in self._trees if gate.sure]
+        if first := [gate for gate in closed if gate.sure][:1]:
+            return (yield from self._found(first, "none"))
+        if len(failing) > 1 and not solver.possible(wanted, *(self._trees[g] for g in sure)):
+            return (yield from self._found(sure, "none"))
+        return worst((yield from self._rationed()), self._doubt(closed))
+
+    def _remember(self, premises: dict[str, str | None] | None) -> Op[None]:
+        """Let a glance stand in for this proof while these expressions keep their values."""
+        case = self._case
+        if premises is None or case.brief.auditing:
+            case.grounds = None
+        elif premises:
+            rows = yield from case.session.attempt(
+                case.session.fetch("SELECT " + ", ".join(premises))
+            )
+            if isinstance(rows, DatabaseError):
+                case.grounds = None
+                return
+            for (expression, known), value in zip(premises.items(), rows[0], strict=True):
+                case.premises[expression] = known or value
 
     def _nothing_wanted(self) -> Verdict:
         return self._case.blind(
@@ -64,8 +88,6 @@ class Judge:
 
     def _rationed(self) -> Op[Verdict | None]:
         case = self._case
-        if not self._trees:
-            return None
         if not self._sees:
             return self._doubt(list(self._trees))
         tests = [gate.condition.words for gate in self._trees]
@@ -75,30 +97,31 @@ class Judge:
             if last.verdict or last.hidden_there == (yield from hidden.since(case, last.from_page)):
                 return last.verdict
             return self._doubt(list(self._trees), "new rows are hidden since the last count")
-        page = yield from hidden.last_page(case)
-        verdict = yield from self._by_rows()
-        if (took := time.monotonic() - began) > CHEAP_SECONDS:
-            there = yield from hidden.since(case, page)
-            # A slow network or a busy machine is no reason to rest.
-            [(pages,)] = yield from case.session.fetch(sql("pages"), self._table.family)
-            rest = took * REST if pages > 100 else 0
-            case.memory.census = Census(subject, time.monotonic() + rest, verdict, page, there)
+        [(pages,)] = yield from case.session.fetch(sql("pages"), self._table.family)
+        large = pages > SMALL_PAGES
+        verdict = yield from self._by_rows(large=large)
+        if large and (took := time.monotonic() - began) > CHEAP_SECONDS:
+            there = yield from hidden.since(case, pages - 1)
+            rested = time.monotonic() + took * REST
+            case.memory.census = Census(subject, rested, verdict, pages - 1, there)
         return verdict
 
-    def _by_rows(self) -> Op[Verdict | None]:
+    def _by_rows(self, *, large: bool) -> Op[Verdict | None]:
         # What a function's owner cannot see, we can test on the rows that we see ourselves.
         unseen = [gate for gate in self._trees if gate.step == "see" and not gate.layer.function]
         passed = {gate.condition.words for gate in unseen}
-        verdict = (yield from self._count(unseen)) if unseen else None
+        verdict = (yield from self._count(unseen, large=large)) if unseen else None
         for gate in self._trees:
             if gate.condition.words not in passed:
                 passed.add(gate.condition.words)
                 verdict = worst(verdict, (yield from self._test(gate)))
         return verdict
 
-    def _count(self, gates: Sequence[Gate]) -> Op[Verdict | None]:
+    def _count(self, gates: Sequence[Gate], *, large: bool) -> Op[Verdict | None]:
         case = self._case
-        found = yield from case.session.attempt(hidden.find(case, self._table, self._wanted))
+        found = yield from case.session.attempt(
+            hidden.find(case, self._table, self._wanted, large=large)
+        )
         if isinstance(found, DatabaseError):
             return (yield from self._failed(gates, found))
         if found is Hidden.NONE:
@@ -175,7 +198,9 @@ class Judge:
         if gate.command and (yield from self._role_left_behind(gate)):
             login = case.environment.login
             cause += f'. The connection logged in as "{login}", and a SET ROLE is in force'
-            where = "Run this on the worker's connection, and change that SET ROLE to SET LOCAL ROLE."
+            where = (
+                "Run this on the worker's connection, and change that SET ROLE to SET LOCAL ROLE."
+            )
             return case.blind(cause, remedy.lines(remedy.advice(where), "SET ROLE NONE;"))
         curable = [each for each in self._trees if each in gates or not each.trigger]
         return case.blind(cause, remedy.lines(cure(case, curable), _hints(case, gates, extent)))
@@ -187,6 +212,10 @@ class Judge:
         [own] = yield from catalog.relations([gate.layer.relation.oid], environment.login)
         allowed = any(each.applies and each.using == "true" for each in own.policies)
         return own.exemption != "superuser" and bool(own.exemption or allowed)
+
+
+def _likeness(gate: Gate) -> tuple[Tokens, bool, int]:
+    return gate.condition.words, gate.trigger, id(gate.layer)
 
 
 def _null_here(tree: Node) -> str:

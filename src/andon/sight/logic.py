@@ -5,8 +5,9 @@ PostgreSQL has put in order. Whatever is not understood is a free variable, and 
 taken to be independent, so "impossible" is a proof and "possible" is not.
 """
 
+import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -113,7 +114,11 @@ def _comparison(words: Tokens, left: Tokens, comparison: str, right: Tokens) -> 
         return Leaf(words, unwrap(left), comparison, right[1:], quantifier)
     if ROW not in left:
         left, comparison, right = right, MIRRORED.get(comparison, comparison), left
-    return Leaf(words) if ROW in right or ROW not in left else Leaf(words, unwrap(left), comparison, right)
+    return (
+        Leaf(words)
+        if ROW in right or ROW not in left
+        else Leaf(words, unwrap(left), comparison, right)
+    )
 
 
 def leaves(node: Node) -> Iterator[Leaf]:
@@ -132,17 +137,21 @@ def _negated(values: int) -> int:
     return values & NULL | (TRUE if values & FALSE else 0) | (FALSE if values & TRUE else 0)
 
 
-def _conjunction(parts: Sequence[int]) -> int:
-    result = FALSE if any(part & FALSE for part in parts) else 0
-    if all(part & TRUE for part in parts):
-        result |= TRUE
-    if all(part & (TRUE | NULL) for part in parts) and any(part & NULL for part in parts):
-        result |= NULL
+@functools.cache
+def _both(left: int, right: int, every: bool) -> int:
+    """The values open to `left AND right`, or to `left OR right`."""
+    decisive, neutral = (FALSE, TRUE) if every else (TRUE, FALSE)
+    result = (left | right) & decisive | left & right & neutral
+    if left & ~decisive and right & ~decisive:
+        result |= (left | right) & NULL
     return result
 
 
-def _disjunction(parts: Sequence[int]) -> int:
-    return _negated(_conjunction([_negated(part) for part in parts]))
+def _combined(parts: Iterable[int], *, every: bool) -> int:
+    result = TRUE if every else FALSE
+    for part in parts:
+        result = _both(result, part, every)
+    return result
 
 
 def _leaf_values(leaf: Leaf, choice: Choice) -> int:
@@ -160,7 +169,7 @@ def _leaf_values(leaf: Leaf, choice: Choice) -> int:
         NULL if value is None or rank is None else TRUE if compare(value, rank) else FALSE
         for rank in leaf.ranks
     ]
-    return _conjunction(parts) if leaf.quantifier == "all" else _disjunction(parts)
+    return _combined(parts, every=leaf.quantifier == "all")
 
 
 def _values(node: Node, choice: Choice) -> int:
@@ -168,8 +177,7 @@ def _values(node: Node, choice: Choice) -> int:
     if isinstance(node, Leaf):
         return _leaf_values(node, choice)
     if isinstance(node, Join):
-        parts = [_values(part, choice) for part in node.parts]
-        return _conjunction(parts) if node.every else _disjunction(parts)
+        return _combined([_values(part, choice) for part in node.parts], every=node.every)
     part = _values(node.part, choice)
     if isinstance(node, Not):
         return _negated(part)
@@ -178,7 +186,7 @@ def _values(node: Node, choice: Choice) -> int:
 
 def possible(conditions: Sequence[Node], never_null: Sequence[Tokens] = ()) -> bool:
     """False only if no row can make all the conditions true."""
-    goal = Join(True, conditions)
+    goal = Join(True, [factor for each in conditions for factor in factors(each)])
     domains: dict[Tokens, set[float | None]] = {}
     for leaf in leaves(goal):
         if leaf.truth != ANYTHING:

@@ -114,7 +114,9 @@ class Lookout:
             jobs = await claim(conn)
             if not self._found(jobs):
                 wire = await AsyncWire.borrow(conn)
-                self._report_empty(await wire.run(self._watch.operation(wire, after_empty_poll=True)))
+                self._report_empty(
+                    await wire.run(self._watch.operation(wire, after_empty_poll=True))
+                )
         return jobs
 
     @contextmanager
@@ -131,7 +133,9 @@ class Lookout:
     def _overdue(self) -> bool:
         # A worker that always finds jobs may still be missing others. It is checked before the
         # claim, so that a check that fails cannot lose jobs.
-        interval = self._heartbeat if self.verdict.healthy else min(self._heartbeat, RECHECK_SECONDS)
+        interval = (
+            self._heartbeat if self.verdict.healthy else min(self._heartbeat, RECHECK_SECONDS)
+        )
         return time.monotonic() - self._checked_at >= interval
 
     def _found(self, jobs: Any) -> bool:
@@ -160,7 +164,7 @@ class Lookout:
             verdict = dataclasses.replace(
                 verdict,
                 state=State.STALLED,
-                cause=f"polls have come back empty for {missing:.0f} s, while jobs could be claimed",
+                cause=f"polls have come back empty for {missing:.0f} s, though jobs are due",
                 fix=remedy.advice("Make the poll's condition and the watch's due and only agree."),
             )
         self.verdict = verdict

@@ -33,7 +33,8 @@ PRESETS = (
     Preset(
         "Oban",
         "state queue worker attempted_by discarded_at scheduled_at",
-        "state IN ('available', 'scheduled', 'retryable') AND scheduled_at <= now()",
+        "state IN ('available', 'scheduled', 'retryable') "
+        "AND scheduled_at <= (now() AT TIME ZONE 'UTC')",
         "state = 'executing'",
     ),
     Preset(

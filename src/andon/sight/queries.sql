@@ -91,6 +91,7 @@ SELECT json_build_object(
             'columns', ARRAY(
                 SELECT quote_ident(attname) FROM pg_attribute
                 WHERE attrelid = tgrelid AND attnum = ANY (tgattr)),
+            'bounds', CASE WHEN tgrelid <> c.oid THEN pg_get_partition_constraintdef(tgrelid) END,
             'definition', pg_get_triggerdef(t.oid), 'function', proname, 'source', prosrc,
             'language', (SELECT lanname FROM pg_language WHERE oid = prolang), 'definer', prosecdef)
         FROM pg_trigger t JOIN pg_proc f ON f.oid = tgfoid
@@ -115,7 +116,16 @@ SELECT json_build_object(
         FROM pg_rewrite w JOIN pg_depend ON classid = 'pg_rewrite'::regclass AND objid = w.oid
         WHERE ev_class = c.oid AND ev_type = '1' AND refclassid = 'pg_class'::regclass
             AND refobjid <> c.oid) END,
-    'stamps', json_build_object({stamps})
+    'groups', (
+        SELECT json_object_agg(target, pg_has_role(r.oid, target, 'USAGE'))
+        FROM pg_policy, unnest(polroles) target WHERE polrelid = c.oid AND target NOT IN (0, r.oid)),
+    -- To gain its first trigger, rule or child changes the relation's own row.
+    'stamps', json_strip_nulls(json_build_object(
+        'class', c.xmin::text,
+        'policies', CASE WHEN relrowsecurity THEN {policies} END,
+        'triggers', CASE WHEN relhastriggers OR relhassubclass THEN {triggers} END,
+        'rules', CASE WHEN relhasrules THEN {rules} END,
+        'children', CASE WHEN relhassubclass THEN {children} END))
 )::text
 FROM pg_class c
 JOIN pg_namespace n ON n.oid = relnamespace
@@ -132,28 +142,21 @@ WHERE c.oid = ANY ($1::bigint[]::oid[])
 ORDER BY nspname, relname;
 
 -- name: stamp_class
--- Each stamp changes with any DDL on its part of a relation. NULL means that there is none of it.
+-- Each stamp changes with any DDL on its part of a relation.
 (SELECT xmin::text FROM pg_class WHERE oid = {oid});
 
 -- name: stamp_policies
-(SELECT string_agg(concat(xmin, ARRAY(
-    SELECT pg_has_role({role}, nullif(unnest(polroles), 0), 'USAGE'))), '')
-FROM pg_policy WHERE polrelid = {oid});
+ARRAY(SELECT xmin FROM pg_policy WHERE polrelid = {oid})::text;
 
 -- name: stamp_triggers
-(SELECT CASE WHEN x.relhastriggers OR x.relhassubclass THEN ARRAY(
-    SELECT concat(xmin, ':', (SELECT xmin FROM pg_proc WHERE oid = tgfoid))
-    FROM pg_trigger WHERE tgrelid = ANY ({family}) AND NOT tgisinternal)::text END
-FROM pg_class x WHERE x.oid = {oid});
+ARRAY(SELECT concat(t.xmin, ':', (SELECT xmin FROM pg_proc WHERE oid = tgfoid))
+FROM pg_trigger t WHERE tgrelid = ANY ({family}) AND NOT tgisinternal)::text;
 
 -- name: stamp_rules
-(SELECT CASE WHEN x.relhasrules THEN ARRAY(
-    SELECT xmin FROM pg_rewrite WHERE ev_class = {oid})::text END
-FROM pg_class x WHERE x.oid = {oid});
+ARRAY(SELECT xmin FROM pg_rewrite WHERE ev_class = {oid})::text;
 
 -- name: stamp_children
-(SELECT string_agg(inhrelid::text, ',' ORDER BY inhrelid)
-FROM pg_inherits WHERE inhparent = ANY ({family}));
+ARRAY(SELECT inhrelid FROM pg_inherits WHERE inhparent = ANY ({family}) ORDER BY 1)::text;
 
 -- name: functions
 SELECT json_build_object(
@@ -219,7 +222,7 @@ SELECT pg_get_expr(indpred, indrelid) FROM pg_index JOIN pg_class c ON c.oid = i
 WHERE indrelid = ANY ($1::bigint[]::oid[]) AND relname = ANY ($2::text[]) AND indpred IS NOT NULL;
 
 -- name: pages
-SELECT sum(pg_relation_size(member))::bigint / current_setting('block_size')::int
+SELECT (sum(pg_relation_size(member)) / current_setting('block_size')::int)::bigint
 FROM unnest($1::bigint[]::oid[]) member;
 
 -- name: due_rows

@@ -13,7 +13,7 @@ from andon.sight.case import Case
 from andon.sight.catalog import Relation
 from andon.sight.claim import FINISHED, RUNNING, SET_ASIDE, WAITING, Claim
 from andon.sight.session import sql
-from andon.sight.syntax import literal
+from andon.sight.syntax import literal, strings, tokens
 from andon.sight.verdict import State, Verdict
 
 SAMPLE = 100
@@ -50,7 +50,9 @@ class Holder:
         )
 
 
-def holders(oids: Sequence[int], modes: Sequence[str], xids: Sequence[str] = ()) -> Op[list[Holder]]:
+def holders(
+    oids: Sequence[int], modes: Sequence[str], xids: Sequence[str] = ()
+) -> Op[list[Holder]]:
     found = [Holder(*row) for row in (yield Query(sql("holders"), [oids, list(modes), list(xids)]))]
     return [holder for holder in found if holder.certain] or found
 
@@ -111,10 +113,10 @@ def _stalled(case: Case, table: Relation, held: dict[str, str], *, first: bool) 
     found = yield from holders(table.family, ROW_LOCKERS, [held[key] for key in stuck])
     who, fix = blame(found)
     jobs = f"{len(stuck)} due job{'s' * (len(stuck) > 1)} in {case.relation.name}"
-    if first and found and all(each.wrote and each.pid for each in found):
-        if not case.brief.auditing:
-            wait = remedy.advice("The next check will tell whether it is stuck.")
-            return case.unproven(f"{who} is in the middle of changing {jobs}", wait)
+    claiming = found and all(each.wrote and each.pid for each in found)
+    if first and claiming and not case.brief.auditing:
+        wait = remedy.advice("The next check will tell whether it is stuck.")
+        return case.unproven(f"{who} is in the middle of changing {jobs}", wait)
     seconds = time.monotonic() - min(stuck.values())
     patience = "If workers keep a job locked while it runs, set patience above the longest job."
     return case.verdict(
@@ -152,7 +154,7 @@ def newest(relation: Relation) -> str:
 def statuses(case: Case, claim: Claim) -> Op[tuple[Verdict | None, list[str]]]:
     """Also returns the statuses that were found, or are taken to be, harmless."""
     status, relation, declared = claim.status, case.relation, case.brief.statuses
-    if not status or (status.category != "S" and declared is None):
+    if not (status and claim.verbatim) or (status.category == "N" and declared is None):
         return None, []
     order = newest(relation)
     if not order and relation.addressable and relation.kind == "r":
@@ -166,12 +168,14 @@ def statuses(case: Case, claim: Claim) -> Op[tuple[Verdict | None, list[str]]]:
         return None, []
     harmless = [*claim.waiting, *(declared or (*RUNNING[:2], *FINISHED[:2], *SET_ASIDE[:1]))]
     meant = claim.waiting[0]
+    allowed = status.labels or strings(tokens(relation.checks or ""))
     verdict = None
     for (value,) in found:
         if value in claim.waiting or value in (declared or ()):
             continue
         misspelt = value is not None and any(_alike(value, each) for each in claim.waiting)
-        if not (misspelt or declared is not None or value is None or value.lower() in WAITING):
+        synonym = value is None or (value.lower() in WAITING and value not in allowed)
+        if not (misspelt or synonym or declared is not None):
             harmless.append(value)
             continue
         case.grounds = None
@@ -185,7 +189,9 @@ def statuses(case: Case, claim: Claim) -> Op[tuple[Verdict | None, list[str]]]:
             fix = remedy.lines(remedy.advice("Correct the producer, and then:"), update, listed)
             return case.blind(cause, fix), []
         if declared is not None:
-            return case.blind(cause, remedy.lines(remedy.advice("Correct the producer."), listed)), []
+            return case.blind(
+                cause, remedy.lines(remedy.advice("Correct the producer."), listed)
+            ), []
         verdict = case.unproven(cause, listed)
     return verdict, harmless
 

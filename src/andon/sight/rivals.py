@@ -1,4 +1,4 @@
-"""Jobs that land in another table than the one that the worker reads."""
+"""Other tables: one where the jobs land instead, or one that the poll also reads."""
 
 import re
 from collections.abc import Sequence
@@ -26,6 +26,38 @@ def find(case: Case, layers: Sequence[Layer]) -> Op[Verdict | None]:
     return verdict
 
 
+def consulted(case: Case) -> Op[Verdict | None]:
+    """A poll that reads another table is only as sighted as it is there."""
+    words = tokens(case.brief.wanted)
+    names = [
+        "".join(words[at + 1 : at + (4 if words[at + 2 : at + 3] == (".",) else 2)])
+        for at, word in enumerate(words)
+        if word.lower() in ("from", "join") and words[at + 1] != "("
+    ]
+    oids = set()
+    for name in names:
+        found = yield from case.session.attempt(case.session.fetch(sql("resolve"), name))
+        if not isinstance(found, DatabaseError) and found[0][0] not in (None, case.relation.oid):
+            oids.add(found[0][0])
+    for other in (yield from catalog.relations(list(oids))) if oids else ():
+        case.grounds = None
+        reading = [each for each in other.policies if each.covers("select") and each.using]
+        opened = any(each.permissive and each.using == "true" for each in reading)
+        if other.filtered and not (opened and all(each.permissive for each in reading)):
+            role = case.environment.role
+            fix = remedy.lines(
+                remedy.allow(role, other.name, ["select"], taken=[p.name for p in other.policies]),
+                *(remedy.exempt(role, other.name, p) for p in reading if not p.permissive),
+            )
+            some = any(each.permissive for each in reading)
+            return (case.unproven if some else case.blind)(
+                f"the poll's condition reads {other.name}, where row-level security "
+                f'{"may hide rows" if some else "hides every row"} from role "{role}"',
+                remedy.wrong_key(role) if role in remedy.SHARED_ROLES else fix,
+            )
+    return None
+
+
 def _due_in(case: Case, rival: Relation) -> Op[bool | None]:
     """None if this role cannot tell."""
     case.grounds = None
@@ -45,9 +77,8 @@ def _shadowed(case: Case) -> Op[Verdict | None]:
     relation = case.relation
     if len(split(tokens(case.brief.table), ".")) > 1:
         return None
-    found = dict(
-        (yield from case.session.fetch(sql("rivals"), relation.oid, relation.bare_name))  # type: ignore[arg-type]
-    )
+    rows = yield from case.session.fetch(sql("rivals"), relation.oid, relation.bare_name)
+    found = {row[0]: row[1] for row in rows}
     verdict = None
     for rival in (yield from catalog.relations(list(found))) if found else ():
         # A view that stands in front of its own table is no mistake.
@@ -110,7 +141,7 @@ def _twins(case: Case, table: Relation) -> Op[Verdict | None]:
                 return case.unproven(cause, _repoint(view, table, twin))
         elif due:
             return case.blind(
-                f"jobs are due in {twin.name}, which looks like a detached partition of {table.name}",
+                f"jobs are due in {twin.name}, which seems a detached partition of {table.name}",
                 remedy.advice(
                     f"ALTER TABLE {table.name} ATTACH PARTITION {twin.name} FOR VALUES ...,\n"
                     "with the bounds that it had. Or move its jobs back."

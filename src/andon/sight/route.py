@@ -11,6 +11,7 @@ from andon.sight.evaluate import Condition
 from andon.sight.syntax import (
     ROW,
     Tokens,
+    columns_of,
     literal,
     lower,
     on_row,
@@ -25,7 +26,9 @@ from andon.sight.syntax import (
 NOT_SIMPLE = {"with", "distinct", "join", "group", "having", "limit", "offset", "fetch"}
 NOT_SIMPLE |= {"union", "except", "intersect", "window", "tablesample"}
 ASKS_OF_THE_ROLE = re.compile(r"has_\w+_privilege|pg_has_role|row_security_active")
-CLAIM_FUNCTION = re.compile(r"(?i)claim|dequeue|fetch|poll|acquire|reserve|(?<!re)lease|next|take|grab")
+CLAIM_FUNCTION = re.compile(
+    r"(?i)claim|dequeue|fetch|poll|acquire|reserve|(?<!re)lease|next|take|grab"
+)
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Layer:
     def lift(self, words: Tokens, row: str = ROW) -> Tokens:
         names = {
             name: (row, ".", self.exposed.get(name) or quoted(f"{self.relation.oid} {name}"))
-            for name in self.relation.column
+            for name in columns_of(words, row) & self.relation.column.keys()
         }
         return substitute(words, names, row)
 
@@ -66,7 +69,9 @@ class Layer:
             return Condition(words, lambda _: True)
         if not function.definer:
             return Condition(words)
-        owner = dict.fromkeys(("current_user", "current_role"), (literal(self.caller), "::", "name"))
+        owner = dict.fromkeys(
+            ("current_user", "current_role"), (literal(self.caller), "::", "name")
+        )
         personal = {name for each in self.relation.policies for name in each.personal_functions}
         return Condition(
             tuple(new for word in words for new in owner.get(word.lower(), (word,))),

@@ -16,6 +16,9 @@ TIMED_OUT = "57014"
 DENIED = "42501"
 ABORTED = "25P02"
 
+ENTER = ("SAVEPOINT andon",)
+LEAVE: tuple[str, ...] = ("ROLLBACK TO andon", "RELEASE andon")
+
 Plan = dict[str, Any]
 
 
@@ -54,19 +57,19 @@ class Session:
             rows = yield Query(statement)
         return rows
 
-    def _within(self, op: Op[T], *first: str) -> Op[T]:
+    def _within(self, op: Op[T], *first: str, ends_itself: bool = False) -> Op[T]:
         wire = self.wire
-        begin = ["SAVEPOINT andon"] if wire.inside else ["BEGIN"] if wire.autocommit else []
-        end = ["ROLLBACK TO andon", "RELEASE andon"] if wire.inside else ["ROLLBACK"]
+        end = LEAVE if wire.inside else ("ROLLBACK",)
         try:
-            if begin or first:
-                yield from self.send(*begin, *first)
-            return (yield from op)
+            if first:
+                yield from self.send(*first)
+            result = yield from op
+            end = () if ends_itself else end
+            return result
         except DatabaseError as error:
-            if isinstance(error, Unreachable):
-                end = []
-            elif error.sqlstate == ABORTED:
-                end = []
+            if isinstance(error, Unreachable) or error.sqlstate == ABORTED:
+                end = ()
+            if error.sqlstate == ABORTED:
                 raise UsageError(
                     "this connection's transaction has failed. Roll it back before the check."
                 ) from None
@@ -75,19 +78,26 @@ class Session:
             if end:
                 yield from self.send(*end)
 
+    @property
+    def _begin(self) -> tuple[str, ...]:
+        return ENTER if self.wire.inside else ("BEGIN",) if self.wire.autocommit else ()
+
     def run(self, op: Op[T]) -> Op[T]:
         """Carry out `op`, and undo whatever it did."""
         # Each look at the rows needs a new snapshot, whatever the role's default.
         fresh = [] if self.wire.inside else ["SET TRANSACTION ISOLATION LEVEL READ COMMITTED"]
         steps = (*fresh, *self._settings, "SET LOCAL jit = off", "SAVEPOINT andon_step")
-        return (yield from self._within(op, *steps))
+        return self._within(op, *self._begin, *steps)
 
-    def ask(self, *statements: str) -> Op[bool]:
-        """Whether the last statement returns a row, in as few round trips as can be."""
-        op = self.send(*self._settings, *statements)
-        # Statements sent together are a transaction by themselves.
-        alone = self.wire.autocommit and self.wire.batches
-        return bool((yield from (op if alone else self._within(op))))
+    def ask(self, *statements: str) -> Op[Rows]:
+        """The rows of the last statement, in as few round trips as can be."""
+        wire, steps = self.wire, (*self._settings, *statements)
+        if wire.autocommit and wire.batches:
+            # Statements sent together are a transaction by themselves.
+            return self.send(*steps)
+        if wire.direct:
+            return self._within(self.send(*ENTER, *steps, *LEAVE), ends_itself=True)
+        return self._within(self.send(*self._begin, *steps))
 
     def undo(self) -> Op[None]:
         """Give up the settings, locks and error of the last step."""

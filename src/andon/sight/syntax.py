@@ -4,6 +4,7 @@ PostgreSQL does the parsing. What it prints back (a policy, a view, a plan) has 
 parentheses, so splitting at the top level is exact, and each piece can be sent back unchanged.
 """
 
+import functools
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import TypeAlias
@@ -39,6 +40,7 @@ def _is_comment(token: str) -> bool:
     return token.startswith("--") or (token.startswith("/*") and len(token) > 2)
 
 
+@functools.lru_cache(256)
 def tokens(sql: str) -> Tokens:
     return tuple(found[0] for found in _TOKEN.finditer(sql) if not _is_comment(found[0]))
 
@@ -187,6 +189,7 @@ def clean(label: str, sql: object, lead: str = "where") -> str:
     return sql
 
 
+@functools.lru_cache(64)
 def live(sql: str) -> str:
     """The condition by a clock that does not stand still in a transaction, as `now()` does."""
 

@@ -100,7 +100,7 @@ class Watch:
 
     def operation(self, wire: Wire, *, after_empty_poll: bool = False) -> Op[Verdict]:
         session = Session(wire, self._settings)
-        if self._glance and (verdict := (yield from self._glance.take(session))):
+        if (glance := self._glance) and (verdict := (yield from glance.take(session))):
             self.memory.held_since = {}
             return verdict
         self._glance = None

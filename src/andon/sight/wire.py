@@ -8,15 +8,17 @@ from typing import Any
 import psycopg
 from psycopg import generators
 from psycopg.abc import PQGen
-from psycopg.pq import ExecStatus
+from psycopg.pq import ConnStatus, ExecStatus, TransactionStatus
 
-from andon.db.adapters import aadapt, adapt
-from andon.db.adapters.drivers import TransactionState, is_a, translating
+from andon.db.adapters import AsyncBorrowed, aadapt, adapt
+from andon.db.adapters.drivers import Psycopg, TransactionState, async_driver, is_a, translating
 from andon.db.ops import Op, Query, Rows, T, arun, run
+
+BATCHING = ("psycopg2.extensions.connection", "asyncpg.Connection")
 
 
 class Batch(Query):
-    """Statements without parameters. Only the number of rows of the last one comes back."""
+    """Statements without parameters. Only their number of rows comes back."""
 
 
 class Wire:
@@ -24,37 +26,38 @@ class Wire:
 
     def __init__(self, conn: Any, state: TransactionState) -> None:
         self.conn = conn
-        self.inside = state.in_transaction
-        self._raw = (
-            isinstance(conn, psycopg.BaseConnection)
-            and not conn.closed
+        self.direct = (
+            isinstance(conn, (psycopg.Connection, psycopg.AsyncConnection))
+            and conn.pgconn.status == ConnStatus.OK
             and not conn.pgconn.pipeline_status
         )
-        self.batches = self._raw or is_a(
-            conn, "psycopg2.extensions.connection", "asyncpg.Connection"
-        )
-        self.autocommit = not self.inside and (self._raw or state.autocommit)
+        if self.direct:
+            self.inside = conn.pgconn.transaction_status != TransactionStatus.IDLE
+        else:
+            self.inside = state.in_transaction
+        self.batches = self.direct or is_a(conn, *BATCHING)
+        self.autocommit = not self.inside and (self.direct or state.autocommit)
 
     def _exchange(self, sql: str) -> PQGen[Rows]:
         # Below the cursor, which forgets every prepared statement when it sees a ROLLBACK.
         encoding = "ascii" if sql.isascii() else self.conn.info.encoding
         self.conn.pgconn.send_query(sql.encode(encoding))
-        last = (yield from generators.execute(self.conn.pgconn))[-1]
-        if last.status == ExecStatus.FATAL_ERROR:
-            raise psycopg.errors.error_from_result(last, self.conn.info.encoding)
-        return [()] * last.ntuples
+        results = yield from generators.execute(self.conn.pgconn)
+        if results[-1].status == ExecStatus.FATAL_ERROR:
+            raise psycopg.errors.error_from_result(results[-1], self.conn.info.encoding)
+        return [()] * sum(result.ntuples for result in results)
 
 
 class BlockingWire(Wire):
     def __init__(self, conn: object) -> None:
-        self._borrowed = adapt(conn)
+        self._borrowed = Psycopg(conn) if isinstance(conn, psycopg.Connection) else adapt(conn)
         super().__init__(conn, self._borrowed)
 
     def run(self, op: Op[T]) -> T:
         return run(op, self._fetch)
 
     def _fetch(self, query: Query) -> Rows:
-        if not (self._raw and isinstance(query, Batch)):
+        if not (self.direct and isinstance(query, Batch)):
             return self._borrowed.fetch(query)
         with translating, self.conn.lock:
             rows: Rows = self.conn.wait(self._exchange(query.sql))
@@ -64,9 +67,9 @@ class BlockingWire(Wire):
 class AsyncWire(Wire):
     @classmethod
     async def borrow(cls, conn: object) -> "AsyncWire":
-        return cls(conn, await aadapt(conn))
+        return cls(conn, async_driver(conn) or await aadapt(conn))
 
-    def __init__(self, conn: object, borrowed: Any) -> None:
+    def __init__(self, conn: object, borrowed: AsyncBorrowed) -> None:
         self._borrowed = borrowed
         super().__init__(conn, borrowed)
 
@@ -74,14 +77,12 @@ class AsyncWire(Wire):
         return await arun(op, self._fetch)
 
     async def _fetch(self, query: Query) -> Rows:
-        rows: Rows
         if not isinstance(query, Batch):
-            rows = await self._borrowed.fetch(query)
-            return rows
+            return await self._borrowed.fetch(query)
         with translating:
-            if self._raw:
+            if self.direct:
                 async with self.conn.lock:
-                    rows = await self.conn.wait(self._exchange(query.sql))
+                    rows: Rows = await self.conn.wait(self._exchange(query.sql))
                     return rows
             command, _, count = (await self.conn.execute(query.sql)).partition(" ")
             return [()] * int(count) if command == "SELECT" else []

@@ -48,7 +48,10 @@ BEGIN
     END IF;
 
     EXECUTE {plan_literal} INTO plan;
-    IF plan @? '$.**."One-Time Filter" ? (@ == "false")' THEN
+    plan := coalesce(
+        jsonb_path_query_first(plan, '$[0].Plan.Plans[*] ? (@."Parent Relationship" == "Outer")'),
+        plan -> 0 -> 'Plan');
+    IF coalesce(plan ->> 'One-Time Filter', plan ->> 'Filter') ~ '^[(]?false|AND false[)]$' THEN
         RETURN answer || '{{"state": "blind", "cause": "no policy lets this role claim a job"}}';
     END IF;
 
@@ -65,7 +68,7 @@ BEGIN
         free := plan -> 'Actual Rows';
         permitted := jsonb_path_query_first(
             plan, '$.Plans[*] ? (@."Parent Relationship" == "Outer")."Actual Rows"');
-        IF permitted < due THEN
+        IF coalesce(permitted, 0) < due THEN
             RETURN answer || '{{"state": "blind", "cause": "due jobs are hidden from this role"}}';
         ELSIF due = 0 THEN
             RETURN answer || '{{"state": "idle", "cause": ""}}';

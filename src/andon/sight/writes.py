@@ -9,7 +9,7 @@ from andon.errors import DatabaseError
 from andon.sight import plpgsql, remedy
 from andon.sight.case import Case
 from andon.sight.catalog import Relation, Trigger
-from andon.sight.claim import CLAIM_COLUMN, Claim
+from andon.sight.claim import Claim
 from andon.sight.evaluate import Condition
 from andon.sight.gates import TRUE, Gate
 from andon.sight.plpgsql import UNKNOWN
@@ -21,6 +21,7 @@ from andon.sight.syntax import (
     joined,
     literal,
     lower,
+    on_row,
     split,
     strings,
     substitute,
@@ -48,7 +49,9 @@ def _writes(case: Case, claim: Claim) -> Iterator[Write]:
     if updates:
         yield Write("claim", "update", {}, claim.taken)
     if "delete" in case.writes:
-        yield Write("complete" if updates else "claim", "delete", claim.taken if updates else {}, {})
+        yield Write(
+            "complete" if updates else "claim", "delete", claim.taken if updates else {}, {}
+        )
     elif updates and claim.finished:
         yield Write("complete", "update", claim.taken, claim.taken | claim.finished)
 
@@ -68,11 +71,15 @@ def of_writes(case: Case, layer: Layer, claim: Claim, table: Relation) -> Iterat
                     fix = f"DROP RULE {rule.name} ON {relation.name};"
                 yield _gate(layer, claim, write, when if sure else UNKNOWN, sure, what, fix)
         for trigger in relation.triggers:
-            changed = {name for name, top in layer.exposed.items() if top in write.new}
+            # Whatever an unknown claim sets, it must make the job no longer due.
+            sets = write.new or columns_of(case.wanted or ())
+            changed = {name for name, top in layer.exposed.items() if top in sets}
             listed = write.command != "update" or not (trigger.columns and changed)
             if write.command in trigger.commands and (listed or changed & set(trigger.columns)):
                 head = split(lower(tokens(trigger.definition)), "execute")[0]
                 fires = (*split(head, "when"), TRUE)[1]
+                bounds = on_row(tokens(trigger.bounds or "true"), "", relation.column)
+                fires = joined("AND", [fires, tuple("old" if w == ROW else w for w in bounds)])
                 for when, sure, does in _dangers(trigger, write, claim, changed, table):
                     what = f"trigger {trigger.name} on {trigger.table} {does}"
                     fix = remedy.skip_trigger(layer.caller, trigger)
@@ -134,8 +141,9 @@ def _gate(
     for row in ("old", "new"):
         when = layer.lift(_whole_rows_differ(when), row)
     # The worker may set more columns than we know of.
-    unsure = {name for name in columns_of(when, "new") if CLAIM_COLUMN.search(name)}
-    sure &= claim.declared or not unsure - set(write.new)
+    sure &= not claim.may_set(
+        columns_of(when, "new") | (columns_of(when, "old") if write.old else set())
+    )
     sure &= not _unknown(when) and (bool(write.new) or "new" not in when)
     sure &= claim.sure_of(tuple(ROW if word in ("old", "new") else word for word in when))
     when = substitute(substitute(when, write.old, "old"), write.new, "new")
@@ -171,7 +179,8 @@ def trial(case: Case, claim: Claim) -> Op[Verdict | None]:
     if outcome is None:
         return None
     relation = case.relation
-    names = ", ".join(each.name for each in (*relation.triggers, *relation.rules)) or "none"
+    suspects = [each.name for each in relation.triggers] + [each.name for each in relation.rules]
+    names = ", ".join(suspects) or "none"
     if isinstance(outcome, DatabaseError):
         advice = "If the worker claims in another way, declare it with claim=."
         found = case.blind if claim.declared else case.unproven

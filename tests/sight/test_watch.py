@@ -1,0 +1,401 @@
+import asyncio
+import threading
+import time
+
+import psycopg
+import pytest
+
+from andon.errors import Unreachable, UsageError
+from andon.sight import environment, judge, wire
+from andon.sight.watch import Watch
+from tests import support
+from tests.sight.stage import DUE, JOBS, claim_statement, gets_through
+
+RLS = "ALTER TABLE jobs ENABLE ROW LEVEL SECURITY;"
+TENANT = RLS + "CREATE POLICY p ON jobs USING (tenant = 'a');"
+SETTINGS = "SELECT name, setting FROM pg_settings"
+
+
+@pytest.fixture
+def statements(monkeypatch):
+    """Every round trip of the checks on blocking connections."""
+    sent, fetch = [], wire.BlockingWire._fetch
+    monkeypatch.setattr(
+        wire.BlockingWire,
+        "_fetch",
+        lambda self, query: sent.append(query.sql) or fetch(self, query),
+    )
+    return sent
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["outside", "in the poll's transaction"])
+def test_every_driver_gets_each_verdict_and_keeps_its_transaction(stage, driver, inside):
+    client = driver.connect(stage.url())
+    watch = Watch("jobs", DUE + " AND coalesce(payload::text, '') NOT LIKE '%$1:x'", patience=0.02)
+
+    def check():
+        if inside:
+            client.begin()
+            client.execute("INSERT INTO jobs (status) VALUES ('done')")
+        # The second is the quick kind, where the first leaves a proof.
+        first, second = (client.call(watch.check, watch.acheck) for _ in range(2))
+        assert client.borrow().in_transaction == inside
+        if inside:
+            assert client.fetch("SELECT count(*) FROM pg_locks WHERE mode = 'RowExclusiveLock'")[0][
+                0
+            ]
+            assert client.fetch("SHOW lock_timeout") == [("0",)]
+        if inside or not client.borrow().autocommit:
+            client.rollback()
+        assert first.state == second.state
+        return second.state
+
+    assert check() == "idle"
+    stage.run(JOBS)
+    assert check() == "working"
+    with stage.admin.transaction():
+        stage.run("SELECT FROM jobs FOR UPDATE")
+        assert check() == "stalled"
+    stage.run(TENANT + "CREATE POLICY q ON jobs FOR INSERT WITH CHECK (true)")
+    assert check() == "blind"
+
+
+def test_a_check_leaves_no_trace(stage):
+    stage.run(
+        JOBS
+        + "INSERT INTO jobs (status) VALUES ('done');"
+        + RLS
+        + """
+        CREATE POLICY p ON jobs USING (tenant IN ('a', 'b'));
+        CREATE SEQUENCE fired; GRANT ALL ON fired TO worker;
+        CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql
+            AS $$ BEGIN PERFORM nextval('fired'); RETURN NEW; END $$;
+        CREATE TRIGGER each_row BEFORE UPDATE ON jobs FOR EACH ROW EXECUTE FUNCTION note();
+        CREATE TRIGGER statement AFTER UPDATE ON jobs EXECUTE FUNCTION note();"""
+    )
+    conn = stage.connect()
+    conn.execute("SET statement_timeout = '1h'; PREPARE own AS SELECT FROM jobs")
+    conn.execute("SELECT 1", prepare=True)
+
+    def state():
+        return [
+            conn.execute(each, prepare=False).fetchall()
+            for each in (
+                SETTINGS,
+                "SELECT name FROM pg_prepared_statements ORDER BY 1",
+                "SELECT mode FROM pg_locks WHERE pid = pg_backend_pid() AND relation > 16383",
+            )
+        ] + stage.run(
+            "SELECT j.xmin::text, j.xmax::text, j.*, is_called FROM jobs j, fired"
+        ).fetchall()
+
+    for begin in ("", "BEGIN"):
+        conn.execute(begin)
+        before = state()
+        assert Watch("jobs", DUE).check(conn).state == "working"
+        assert state() == before
+
+
+def test_a_trial_fires_triggers_and_changes_nothing(stage):
+    stage.run(
+        JOBS
+        + """CREATE SEQUENCE fired; GRANT ALL ON fired TO worker;
+        CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql
+            AS $$ BEGIN PERFORM nextval('fired'); RETURN NEW; END $$;
+        CREATE TRIGGER note BEFORE UPDATE ON jobs FOR EACH ROW EXECUTE FUNCTION note();"""
+    )
+    assert Watch("jobs", DUE, trial=True).check(stage.connect()).state == "working"
+    assert stage.run("SELECT DISTINCT status, last_value FROM jobs, fired").fetchall() == [
+        ("pending", 8)
+    ]
+
+
+def test_it_sees_what_the_polls_transaction_has_set_through_a_pooler(stage):
+    stage.run(
+        JOBS + RLS + "CREATE POLICY p ON jobs USING (current_setting('app.busy', true) = 'y')"
+    )
+    watch = Watch("jobs", DUE)
+    with support.PgBouncer(stage.server) as pooler:
+        conn = stage.connect(pooler.url(stage.url()))
+        for _ in range(3):
+            with conn.transaction():
+                conn.execute("SET LOCAL app.busy = 'y'")
+                assert [watch.check(conn).state for _ in range(2)] == ["working"] * 2
+            assert watch.check(conn).state == "blind"
+
+
+@pytest.mark.parametrize(
+    "policy",
+    ["", "true", "current_user = 'worker' OR tenant = 'a'", "tenant = current_setting('app.t')"],
+)
+def test_a_repeated_check_is_one_round_trip(stage, statements, policy):
+    stage.run(policy and f"{RLS} CREATE POLICY p ON jobs USING ({policy})")
+    conn, watch = stage.connect(), Watch("jobs", DUE, only="tenant = 'a'")
+    conn.execute("SET app.t = 'a'")
+    for state, change in (("idle", JOBS), ("working", "")):
+        watch.check(conn)
+        statements.clear()
+        assert (watch.check(conn).state, len(statements)) == (state, 1)
+        stage.run(change)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "SET app.t = 'b'",
+        "SET ROLE authenticated",
+        "SET default_transaction_read_only = on",
+        "CREATE TEMP TABLE jobs (LIKE jobs)",
+    ],
+)
+def test_a_proof_ends_with_what_it_rested_on(stage, change):
+    stage.run(
+        RLS + "GRANT authenticated TO worker;"
+        "CREATE POLICY p ON jobs TO worker USING (tenant = current_setting('app.t'))"
+    )
+    conn, watch = stage.connect(), Watch("jobs", DUE, only="tenant = 'a'")
+    conn.execute("SET app.t = 'a'")
+    assert [watch.check(conn).state for _ in range(2)] == ["idle"] * 2
+    conn.execute(change)
+    assert watch.check(conn).state == "blind"
+
+
+def test_a_hidden_job_is_noticed_as_soon_as_it_arrives(stage):
+    stage.run(TENANT)
+    conn, watch = stage.connect(), Watch("jobs", DUE)
+    assert watch.check(conn).state == "idle"
+    stage.run("INSERT INTO jobs (tenant) VALUES ('b')")
+    assert watch.check(conn).state == "blind"
+
+
+def test_a_slow_count_is_rationed_and_new_rows_still_show(stage, statements, monkeypatch):
+    monkeypatch.setattr(judge, "CHEAP_SECONDS", 0)
+    monkeypatch.setattr(judge, "REST", 10_000)
+    stage.run(
+        "INSERT INTO jobs (status, tenant) SELECT 'done', 'a' FROM generate_series(1, 20000);"
+        + TENANT
+    )
+    conn, watch = stage.connect(), Watch("jobs", DUE)
+    assert [watch.check(conn).state for _ in range(3)] == ["idle"] * 3
+    assert sum("TABLESAMPLE" in each for each in statements) == 1
+    stage.run("INSERT INTO jobs (tenant) VALUES ('b')")
+    assert not watch.check(conn).healthy
+
+
+@pytest.mark.parametrize("where", ["policy", "due"])
+def test_a_scan_that_runs_out_of_time_is_unproven(stage, where):
+    slow = "pg_sleep(id * 10) IS NOT NULL"
+    stage.run(JOBS + (f"{RLS} CREATE POLICY p ON jobs USING ({slow})" if where == "policy" else ""))
+    conn = stage.connect(autocommit=False)
+    conn.execute("SELECT 1")
+    verdict = Watch("jobs", DUE if where == "policy" else slow, timeout=0.3).check(conn)
+    assert verdict.state == "unproven" and "took over 0.3 s" in verdict.cause
+    assert conn.execute("SELECT 1").fetchone() == (1,)
+
+
+def test_a_lock_that_goes_within_the_patience_is_no_stall(stage, statements, until):
+    stage.run(JOBS)
+    peer = stage.connect()
+    peer.execute("BEGIN; SELECT FROM jobs FOR UPDATE")
+
+    def release():
+        until(lambda: any("SKIP LOCKED" in each for each in statements))
+        peer.execute("UPDATE jobs SET status = 'done'; COMMIT")
+
+    thread = threading.Thread(target=release)
+    thread.start()
+    assert Watch("jobs", DUE).check(stage.connect()).state == "idle"
+    thread.join()
+
+
+def test_a_long_patience_lets_workers_keep_their_jobs_locked(stage):
+    stage.run(JOBS)
+    stage.connect().execute("BEGIN; SELECT FROM jobs FOR UPDATE")
+    assert Watch("jobs", DUE, patience="10 min").check(stage.connect()).state == "working"
+
+
+def test_a_busy_queue_is_never_blind_or_stalled(stage):
+    stage.run("INSERT INTO jobs (status, tenant) VALUES ('done', 'b');" + TENANT)
+    done = threading.Event()
+
+    def churn(conn):
+        while not done.is_set():
+            conn.execute("INSERT INTO jobs (tenant) VALUES ('a'), ('a')")
+            conn.execute(claim_statement("jobs"))
+            conn.execute("DELETE FROM jobs WHERE status = 'running'")
+            time.sleep(0.002)
+
+    thread = threading.Thread(target=churn, args=[stage.connect()])
+    thread.start()
+    conn, watch = stage.connect(), Watch("jobs", DUE, patience=60)
+    try:
+        verdicts = [watch.check(conn) for _ in range(60)]
+    finally:
+        done.set()
+        thread.join()
+    assert not [each for each in verdicts if each.state in ("blind", "stalled")]
+
+
+def test_due_jobs_that_nobody_takes_stall_and_a_moving_backlog_does_not(stage):
+    stage.run(JOBS)
+    conn, watch = stage.connect(), Watch("jobs", DUE, unclaimed_after=0.001)
+    assert watch.check(conn).state == "working"
+    assert "nobody has taken 4" in watch.check(conn).cause
+    stage.run("UPDATE jobs SET status = 'done' WHERE id = 1")
+    assert watch.check(conn).state == "working"
+    assert "nobody has taken 3" in watch.check(conn).cause
+
+
+@pytest.mark.parametrize("level", ["READ COMMITTED", "REPEATABLE READ"])
+def test_a_job_that_just_misses_a_short_transaction_is_no_fault(stage, level, monkeypatch):
+    monkeypatch.setattr(environment, "POLL_SECONDS", 60)
+    conn, watch = stage.connect(), Watch("jobs", DUE)
+    for arrival in ("", JOBS):
+        conn.execute(f"BEGIN ISOLATION LEVEL {level}; {claim_statement('jobs')}")
+        stage.run(arrival)
+        assert watch.check(conn).healthy
+        conn.execute("SELECT pg_current_xact_id()" if arrival else "COMMIT")
+    monkeypatch.setattr(environment, "POLL_SECONDS", 0)
+    assert watch.check(conn).state == "blind"
+
+
+@pytest.mark.parametrize(
+    "name", ['"My App"."Job.Queue %s"', "Tasks", '"Tasks"', " public.Tasks ", "ORDERS"]
+)
+def test_names_as_people_write_them(stage, name):
+    table = {"M": '"My App"."Job.Queue %s"', "O": "orders"}.get(name.strip('"')[0], '"Tasks"')
+    stage.run(
+        f"""CREATE SCHEMA "My App"; GRANT USAGE ON SCHEMA "My App" TO worker;
+        CREATE TYPE "Phase" AS ENUM ('PENDING', 'RUNNING', 'DONE');
+        CREATE TABLE {table} ("Id" serial PRIMARY KEY, "Status" "Phase", "user" text, zone text,
+            "time" timestamptz DEFAULT now());
+        INSERT INTO {table} ("Status", "user") VALUES ('PENDING', 'it''s'), ('PENDING', 'b');
+        GRANT ALL ON {table} TO worker; ALTER TABLE {table} ENABLE ROW LEVEL SECURITY;
+        CREATE POLICY "own; rows" ON {table} USING ("user" = 'it''s' AND "time" > '2020-01-01');"""
+    )
+    conn, due = stage.connect(), """WHERE "Status" = 'PENDING' AND time <= NOW() -- soon\r\n;"""
+    watch = Watch(name, due, writes="UPDATE, delete")
+    verdict = watch.check(conn)
+    assert not verdict.healthy and '"own; rows"' in verdict.cause
+    stage.run(verdict.fix)
+    assert [watch.check(conn).state for _ in range(2)] == ["working"] * 2
+
+
+def test_a_queue_with_no_status_column(stage):
+    stage.run(
+        """CREATE TABLE tasks (id int, locked_at timestamptz, deleted_at timestamptz);
+        INSERT INTO tasks VALUES (1); GRANT ALL ON tasks TO worker;
+        ALTER TABLE tasks ENABLE ROW LEVEL SECURITY;
+        CREATE POLICY p ON tasks USING (deleted_at IS NULL)"""
+    )
+    conn, watch = stage.connect(), Watch("tasks", "locked_at IS NULL AND deleted_at IS NULL")
+    assert watch.check(conn).state == "working"
+    stage.run("ALTER POLICY p ON tasks USING (locked_at IS NULL)")
+    assert watch.check(conn).state == "blind"
+
+
+def test_a_fix_for_a_scoped_worker_opens_only_its_rows(stage):
+    stage.run(JOBS + RLS + "CREATE POLICY p ON jobs AS RESTRICTIVE USING (owner_id = auth.uid())")
+    conn = stage.connect()
+    stage.run(Watch("jobs", DUE, only="tenant = 'a'").check(conn).fix)
+    assert gets_through(conn) == {1, 2}
+    with pytest.raises(psycopg.errors.InsufficientPrivilege):
+        conn.execute("INSERT INTO jobs (tenant) VALUES ('a')")
+
+
+def test_no_fix_opens_a_table_to_every_signed_in_user(stage):
+    stage.run(RLS + "GRANT authenticated TO worker")
+    conn = stage.connect()
+    conn.execute("SET ROLE authenticated")
+    verdict = Watch("jobs", DUE).check(conn)
+    assert verdict.state == "blind" and "service key" in verdict.fix
+    assert all(line.startswith("--") for line in verdict.fix.splitlines())
+
+
+def test_a_worker_that_may_only_call_functions_is_not_called_idle_on_a_guess(stage):
+    stage.run(
+        JOBS
+        + """REVOKE ALL ON jobs FROM worker;
+        CREATE FUNCTION claim() RETURNS void LANGUAGE sql SECURITY DEFINER
+            AS $$ UPDATE jobs SET status = 'running' $$"""
+    )
+    assert Watch("jobs", DUE).check(stage.connect()).state == "working"
+
+
+@pytest.mark.parametrize("secured", [False, True])
+@pytest.mark.parametrize(
+    ("table", "options", "words"),
+    [
+        ("jbos", {}, "no table or view jbos"),
+        ("auth.jobs", {}, "Did you mean public.jobs"),
+        ("jobs; DROP TABLE jobs", {}, "no table or view"),
+        ("a.b.c.d", {}, "no table or view"),
+        ("jobs_pkey", {}, "not a table"),
+        ("claim_jobs()", {}, "via"),
+        ("jobs", {"due": "stauts = 'pending'"}, 'due is not a valid.*"stauts" does not exist'),
+        ("jobs", {"due": "status"}, "must be type boolean"),
+        ("jobs", {"due": "status = = 1"}, "due is not a valid"),
+        ("jobs", {"due": "count(*) > 0"}, "aggregate"),
+        ("jobs", {"due": "run_at < 'soon'"}, "invalid input"),
+        ("jobs", {"due": "id = $1"}, "parameter"),
+        ("jobs", {"only": "tenant = a"}, "only is not a valid"),
+        ("jobs", {"claim": "colour = 1"}, "claim must set columns"),
+        ("jobs", {"via": "nothing"}, "no function nothing"),
+        ("jobs", {"canary": "SELECT FROM nowhere"}, "nowhere"),
+    ],
+)
+def test_bad_input_is_an_error_and_never_a_verdict(stage, table, options, words, secured):
+    stage.run(RLS if secured else "")
+    conn = stage.connect(autocommit=False)
+    conn.execute("SELECT 1")
+    with pytest.raises(UsageError, match=words):
+        Watch(table, **{"due": DUE} | options).check(conn)
+    assert conn.execute("SELECT 1").fetchone() == (1,)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"due": "true); DELETE FROM jobs; --"}, "unbalanced"),
+        ({"due": "true; DELETE FROM jobs"}, "semicolon"),
+        ({"due": "false) OR (true"}, "unbalanced"),
+        ({"due": "status = 'pending"}, "never closed"),
+        ({"due": " -- nothing"}, "empty"),
+        ({"due": "(" * 99 + "true" + ")" * 99}, "deep"),
+        ({"due": True}, "string"),
+        ({"writes": ["insert"]}, "insert"),
+        ({"timeout": 0}, "timeout"),
+        ({"patience": "soon"}, "patience"),
+    ],
+)
+def test_bad_options_are_refused_at_once(options, words):
+    with pytest.raises(UsageError, match=words):
+        Watch("jobs", **options)
+
+
+def test_a_failed_transaction_and_a_lost_connection_are_errors(stage):
+    conn, watch = stage.connect(autocommit=False), Watch("jobs", DUE)
+    watch.check(conn)
+    with pytest.raises(psycopg.Error):
+        conn.execute("SELECT 1 / 0")
+    with pytest.raises(UsageError, match="Roll it back"):
+        watch.check(conn)
+    conn.rollback()
+    watch.check(conn)
+    stage.run(f"SELECT pg_terminate_backend({conn.info.backend_pid}, 5000)")
+    for _ in range(2):
+        with pytest.raises(Unreachable):
+            watch.check(conn)
+
+
+def test_a_cancelled_check_gives_the_connection_back_clean(stage):
+    stage.run(JOBS)
+    stage.connect().execute("BEGIN; SELECT FROM jobs FOR UPDATE")
+
+    async def main():
+        async with await psycopg.AsyncConnection.connect(stage.url(), autocommit=True) as conn:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(Watch("jobs", DUE).acheck(conn), 0.3)
+            assert conn.info.transaction_status == psycopg.pq.TransactionStatus.IDLE
+
+    asyncio.run(main())
