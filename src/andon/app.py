@@ -10,9 +10,11 @@ from andon.db.ops import Op, Pause
 from andon.db.twins import awaitable, blocking
 from andon.errors import UsageError
 from andon.queue import job as jobs
-from andon.queue import manage
+from andon.queue import manage, search
 from andon.queue.job import Approval, Job, job_id
+from andon.queue.search import Filters, JobSummary
 from andon.queue.task import RetryOn, Task, whole_number
+from andon.queue.why import Why, explain
 from andon.status import Status, read_status
 from andon.stop import cord
 from andon.stop import scopes as scope_names
@@ -221,6 +223,16 @@ class App:
             record.id, self.database, lambda: task.signature.returns if task else Any, record
         )
 
+    def _jobs(
+        self, *, limit: int | None = 50, before: JobOrId | None = None, **filters: Unpack[Filters]
+    ) -> Op[list[JobSummary]]:
+        """The newest jobs that match every filter, and whose ids are below `before`."""
+        return search.jobs(filters, limit, None if before is None else job_id(before))
+
+    def _why(self, job: JobOrId) -> Op[Why]:
+        """The one reason that a job is not running, and what to do about it."""
+        return explain(job_id(job))
+
     def _cancel(self, *jobs: JobOrId) -> Op[list[int]]:
         """Cancel jobs and their descendants. Returns the ids of those that had not yet ended."""
         return manage.cancel([job_id(job) for job in jobs])
@@ -260,6 +272,8 @@ class App:
     receipt, areceipt = blocking(_receipt, urgent=True), awaitable(_receipt, urgent=True)
     resume, aresume = blocking(_resume), awaitable(_resume)
     job, ajob = blocking(_job), awaitable(_job)
+    jobs, ajobs = blocking(_jobs), awaitable(_jobs)
+    why, awhy = blocking(_why), awaitable(_why)
     cancel, acancel = blocking(_cancel), awaitable(_cancel)
     retry, aretry = blocking(_retry), awaitable(_retry)
     signal, asignal = blocking(_signal), awaitable(_signal)

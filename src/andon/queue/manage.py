@@ -3,20 +3,22 @@
 import difflib
 import re
 import shlex
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import msgspec
 
 from andon.db.calls import call, call_json, explained, storable
-from andon.db.durations import seconds
+from andon.db.durations import Duration, seconds
+from andon.db.names import fold
 from andon.db.ops import Op, Query
-from andon.errors import UsageError
+from andon.errors import Blind, DatabaseError, UsageError
 from andon.queue import codec
 from andon.queue.job import Approval
 from andon.queue.task import checked_name, whole_number
 from andon.stop import scopes
 
 MAX_LIMIT = 1_000_000_000
+UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 class QueueStatus(msgspec.Struct, frozen=True):
@@ -28,6 +30,8 @@ class QueueStatus(msgspec.Struct, frozen=True):
     waiting: int
     # For how many seconds the oldest due job has been due.
     oldest_due: float | None
+    # False if there are too many live jobs to count, so that these are estimates.
+    exact: bool = True
 
 
 class Unserved(msgspec.Struct, frozen=True):
@@ -52,6 +56,7 @@ class Backlog(msgspec.Struct, frozen=True):
     running: int
     queued: int
     stopped: int
+    exact: bool = True
 
 
 class KnownScope(msgspec.Struct, frozen=True):
@@ -60,6 +65,16 @@ class KnownScope(msgspec.Struct, frozen=True):
     jobs: int
     seen_at: datetime
     stopped: bool
+    exact: bool = True
+
+
+class Span(msgspec.Struct, frozen=True):
+    """The attempts that ended in one queue, so many spans ago."""
+
+    queue: str
+    ago: int
+    done: int
+    failed: int
 
 
 class Limit(msgspec.Struct, frozen=True):
@@ -68,6 +83,15 @@ class Limit(msgspec.Struct, frozen=True):
     # At most `rate` starts in any `per` seconds.
     rate: int | None
     per: float | None
+
+    @property
+    def rate_text(self) -> str | None:
+        """As `parse_rate` reads it."""
+        if not self.per:
+            return None
+        unit = next((unit for unit, size in UNITS.items() if self.per % size == 0), "s")
+        count = self.per / UNITS[unit]
+        return f"{self.rate}/{unit}" if count == 1 else f"{self.rate}/{count:.12g}{unit}"
 
 
 def queues() -> Op[list[QueueStatus]]:
@@ -78,8 +102,12 @@ def unserved() -> Op[list[Unserved]]:
     return call_json(list[Unserved], "unserved")
 
 
-def backlog(scope: str) -> Op[Backlog]:
-    return call_json(Backlog, "backlog", scopes.scope(scope))
+def throughput(step: int, spans: int) -> Op[list[Span]]:
+    return call_json(list[Span], "read_throughput", step, spans)
+
+
+def backlog(scope: str, *, roughly: bool = False) -> Op[Backlog]:
+    return call_json(Backlog, "backlog", scopes.scope(scope), roughly)
 
 
 def known_scopes() -> Op[list[KnownScope]]:
@@ -88,9 +116,17 @@ def known_scopes() -> Op[list[KnownScope]]:
 
 def near_names(scope: str) -> Op[list[str] | None]:
     """None if something carries the scope, else the closest scopes that something does."""
-    if (yield from call("knows_scope", scope)):
-        return None
-    names = [known.scope for known in (yield from known_scopes())]
+    try:
+        if (yield from call("knows_scope", scope)):
+            return None
+        names = [known.scope for known in (yield from known_scopes())]
+    except (Blind, DatabaseError):
+        # Jobs that are locked or hidden must not fail a stop, nor vouch for its scope.
+        return []
+    return closest(scope, names)
+
+
+def closest(scope: str, names: list[str]) -> list[str]:
     same_value = [name for name in names if name.partition(":")[2] == scope.rpartition(":")[2]]
     return list(dict.fromkeys([*same_value, *difflib.get_close_matches(scope, names, 5)]))[:5]
 
@@ -123,8 +159,8 @@ def approve(
     return (yield from call_json(Approval, "approve", job, approved, *texts)).parsed()
 
 
-def pending_approvals(job: int | None = None) -> Op[list[Approval]]:
-    pending = yield from call_json(list[Approval], "pending_approvals", job)
+def pending_approvals(job: int | None = None, oldest: int = 200) -> Op[list[Approval]]:
+    pending = yield from call_json(list[Approval], "pending_approvals", job, oldest)
     return [approval.parsed() for approval in pending]
 
 
@@ -134,6 +170,20 @@ def set_limit(scope: str, concurrency: int | None, rate: str | None) -> Op[None]
     count, per = (None, None) if rate is None else parse_rate(rate)
     arguments = (storable(scope), concurrency, count, per)
     yield from explained(Query("CALL andon.change_limit($1, $2, $3, $4)", arguments))
+
+
+def adjust_limit(scope: str, concurrency: int | None, rate: str | None) -> Op[None]:
+    """Like `set_limit`, but a number that is not given stays as it is."""
+    if old := next((each for each in (yield from limits()) if each.scope == fold(scope)), None):
+        concurrency = old.concurrency if concurrency is None else concurrency
+        rate = old.rate_text if rate is None else rate
+    yield from set_limit(scope, concurrency, rate)
+
+
+def retention(keep: Duration | None = None) -> Op[float]:
+    """For how many seconds history is kept, after setting that if it is given."""
+    span = None if keep is None else timedelta(seconds=seconds(keep, "the retention"))
+    return call("retention", span)
 
 
 def limits() -> Op[list[Limit]]:

@@ -1,0 +1,100 @@
+-- Finding jobs. No index serves it, as every job would pay for one: a call reads a bounded stretch.
+
+-- A NULL matches anything.
+CREATE TYPE andon._filter AS (
+    states text[], task text, queue text, scope text, words text, parent bigint,
+    newer_than double precision, older_than double precision
+);
+
+CREATE FUNCTION andon._matches(
+    wanted andon._filter, queue text, task text, scopes text[], enqueued_at timestamptz,
+    arguments text, unique_key text, error text
+) RETURNS boolean LANGUAGE sql STABLE
+RETURN ((wanted).task IS NULL OR lower(task COLLATE "C") = lower((wanted).task COLLATE "C"))
+    AND ((wanted).queue IS NULL OR queue = (wanted).queue)
+    AND ((wanted).scope IS NULL OR andon._falls_under(queue, task, scopes, (wanted).scope, NULL))
+    AND ((wanted).newer_than IS NULL OR enqueued_at >= now() - make_interval(secs => (wanted).newer_than))
+    AND ((wanted).older_than IS NULL OR enqueued_at < now() - make_interval(secs => (wanted).older_than))
+    AND ((wanted).words IS NULL OR strpos(
+        lower(concat_ws(E'\n', task, arguments, unique_key, error) COLLATE "default"), lower((wanted).words)) > 0);
+
+-- The ids of the newest matching jobs below `before`, and the `before` to go on from, if any.
+CREATE FUNCTION andon.search_jobs(filter jsonb, before bigint, most integer) RETURNS json
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan SET lock_timeout = '500ms' AS $$
+DECLARE
+    wanted andon._filter := jsonb_populate_record(NULL::andon._filter, filter);
+    states text[] := coalesce(wanted.states, '{queued,running,waiting,done,failed,stopped,cancelled}');
+    stretch integer := CASE WHEN wanted.words IS NOT NULL OR wanted.scope LIKE 'task:%' THEN 15000 ELSE 50000 END;
+    -- No job below this id has been looked at.
+    horizon bigint := 0;
+    ids bigint[] := '{}';
+    ending andon.ending;
+BEGIN
+    before := coalesce(before, 9223372036854775807);
+    IF states && '{queued,running,waiting}' THEN
+        -- Those that have started are few, and mostly at the far end, so they are sought in one go.
+        IF 'queued' = ANY (states) AND wanted.parent IS NULL THEN
+            horizon := greatest(horizon, (
+                SELECT id FROM andon.jobs WHERE id < before ORDER BY id DESC OFFSET stretch LIMIT 1));
+        END IF;
+        ids := ARRAY(
+            SELECT id FROM andon.jobs
+            WHERE id < before AND id >= horizon AND (wanted.parent IS NULL OR parent = wanted.parent)
+              AND ('running' = ANY (states) AND stage = 'running'
+                OR 'waiting' = ANY (states) AND stage IN ('waiting', 'parked') AND (stage = 'waiting' OR waiting_for IS NOT NULL)
+                OR 'queued' = ANY (states) AND stage NOT IN ('running', 'waiting') AND waiting_for IS NULL)
+              AND andon._matches(wanted, queue, task, scopes, enqueued_at, arguments, unique_key, NULL)
+            ORDER BY CASE WHEN horizon > 0 THEN id ELSE id + 0 END DESC LIMIT most + 1);
+    END IF;
+    FOREACH ending IN ARRAY enum_range(ending) LOOP
+        CONTINUE WHEN ending::text <> ALL (states);
+        IF wanted.parent IS NULL THEN
+            horizon := greatest(horizon, (
+                SELECT id FROM andon.history WHERE id < before AND id >= horizon AND (ending = 'done' OR state = ending)
+                ORDER BY id DESC OFFSET stretch LIMIT 1));
+        END IF;
+        ids := ids || ARRAY(
+            SELECT id FROM andon.history
+            WHERE id < before AND id >= horizon AND state = ending AND (wanted.parent IS NULL OR parent = wanted.parent)
+              AND andon._matches(wanted, queue, task, scopes, enqueued_at, arguments, unique_key, error)
+            ORDER BY id DESC LIMIT most + 1);
+    END LOOP;
+    ids := ARRAY(SELECT id FROM unnest(ids) AS id WHERE id >= horizon ORDER BY id DESC);
+    RETURN json_build_object('ids', ids[:most],
+        'before', CASE WHEN cardinality(ids) > most THEN ids[most] ELSE nullif(horizon, 0) END);
+END $$;
+SELECT andon._expose('andon.search_jobs', 'operator viewer');
+
+CREATE FUNCTION andon.summarize_jobs(ids bigint[]) RETURNS json
+LANGUAGE sql STABLE SET lock_timeout = '500ms' AS $$
+    SELECT coalesce(json_agg(job ORDER BY id DESC), '[]') FROM (
+        SELECT id, task, queue, state, attempt, scopes, enqueued_at, run_at, finished_at, waiting_for, cancelling,
+               left(arguments, 200) AS preview,
+               left(coalesce(error, (SELECT error FROM andon.errors WHERE job = id AND finished_at IS NULL
+                                     ORDER BY errors.attempt DESC LIMIT 1)), 200) AS error
+        FROM andon._all_jobs WHERE id = ANY (ids)
+    ) AS job
+$$;
+SELECT andon._expose('andon.summarize_jobs', 'operator viewer'), andon._pin_plans('andon.summarize_jobs');
+
+CREATE FUNCTION andon.would_cancel(ids bigint[]) RETURNS bigint[] LANGUAGE sql STABLE AS $$
+    SELECT ARRAY(SELECT id FROM andon.jobs WHERE id = ANY (andon._family(ids)) AND NOT cancelled)
+$$;
+SELECT andon._expose('andon.would_cancel', 'operator viewer'), andon._pin_plans('andon.would_cancel');
+
+CREATE FUNCTION andon.would_retry(ids bigint[]) RETURNS bigint[] LANGUAGE sql STABLE AS $$
+    SELECT ARRAY(
+        SELECT id FROM andon.jobs WHERE id = ANY (ids) AND stage IN ('scheduled', 'held') AND run_at > clock_timestamp()
+        UNION ALL
+        SELECT min(id) FROM andon.history AS ended
+        WHERE id = ANY (ids) AND state <> 'done'
+          AND NOT EXISTS (SELECT FROM andon.jobs WHERE task = ended.task AND unique_key = ended.unique_key)
+        GROUP BY task, unique_key, CASE WHEN unique_key IS NULL THEN id END)
+$$;
+SELECT andon._expose('andon.would_retry', 'operator viewer'), andon._pin_plans('andon.would_retry');
+
+-- What workers have said of their tasks.
+CREATE FUNCTION andon.declared_tasks() RETURNS json LANGUAGE sql STABLE AS $$
+    SELECT coalesce(json_agg(tasks), '[]') FROM andon.tasks
+$$;
+SELECT andon._expose('andon.declared_tasks', 'producer worker operator');
