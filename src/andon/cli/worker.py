@@ -1,0 +1,65 @@
+"""`andon worker`."""
+
+from typing import Annotated
+
+import typer
+
+from andon.cli.common import Db
+from andon.db.durations import seconds
+from andon.observe import log
+from andon.queue.task import queue_name, whole_number
+from andon.stop import scopes
+from andon.stop.grant import lease_seconds
+from andon.worker.supervisor import DEFAULT_CONCURRENCY, DEFAULT_DRAIN, Settings, work
+from andon.worker.upkeep import RESCUE_SECONDS
+
+
+def worker(
+    app: Annotated[str, typer.Argument(metavar="MODULE:APP", help="Where the andon.App is.")],
+    queue: Annotated[
+        list[str] | None, typer.Option(help="A queue to take jobs from. Default: all of the app's.")
+    ] = None,
+    concurrency: Annotated[
+        int, typer.Option(help="Jobs at once, over all of its processes.")
+    ] = DEFAULT_CONCURRENCY,
+    processes: Annotated[int, typer.Option(help="Processes that the async jobs share.")] = 1,
+    scope: Annotated[
+        list[str] | None, typer.Option(help="A scope for all of its work, such as zone:eu-1.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="Its name in receipts and status.")] = None,
+    lease: Annotated[
+        str | None,
+        typer.Option(metavar="SECONDS", help="How long it may act when cut off. Default: 5."),
+    ] = None,
+    drain: Annotated[
+        str, typer.Option(metavar="SECONDS", help="How long jobs have to finish after SIGTERM.")
+    ] = f"{DEFAULT_DRAIN:g}",
+    rescue_after: Annotated[
+        str,
+        typer.Option(metavar="SECONDS", help="When to take back the jobs of an expired worker."),
+    ] = f"{RESCUE_SECONDS:g}",
+    http: Annotated[
+        str | None, typer.Option(metavar="[HOST:]PORT", help="Serve /livez, /healthz and /metrics.")
+    ] = None,
+    log_level: Annotated[str, typer.Option(help="debug, info, warning or error.")] = "info",
+    json: Annotated[bool, typer.Option("--json", help="Log one JSON object a line.")] = False,
+    db: Db = None,
+) -> None:
+    """Run an app's jobs."""
+    log.configure(json, log_level)
+    settings = Settings(
+        reference=app,
+        url=db,
+        queues=[queue_name(each) for each in queue or ()],
+        concurrency=whole_number(concurrency, "--concurrency", 1, 100_000),
+        processes=whole_number(processes, "--processes", 1, 1000),
+        scopes=scopes.scopes(scope or ()),
+        name=name,
+        lease=None if lease is None else lease_seconds(lease),
+        drain=seconds(drain, "--drain"),
+        rescue_after=seconds(rescue_after, "--rescue-after"),
+        http=http,
+        json_logs=json,
+        log_level=log_level,
+    )
+    work(settings)

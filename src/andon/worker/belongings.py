@@ -1,0 +1,250 @@
+"""What a job has started: tasks, threads, work lent to pools, and processes.
+
+They are the job's until they end, even after the job has, so a stop of its scopes ends them too.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import multiprocessing.process
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from types import FrameType
+from typing import Any
+
+import psutil
+import uvloop
+
+from andon.queue.current import CurrentJob
+from andon.stop.clock import clock
+from andon.stop.grant import GRACE
+from andon.stop.permit import current
+from andon.worker import tree
+
+# Child processes are killed this long into the grace, so that their runner need not be.
+KILL_AFTER = GRACE * 0.75
+
+_local = threading.local()
+# The children whose job is known, or that belong to the runner itself.
+_claimed: set[psutil.Process] = set()
+
+
+class Belongings:
+    def __init__(self) -> None:
+        self.tasks: set[asyncio.Task[Any]] = set()
+        self.futures: set[Future[Any]] = set()
+        self.threads: set[threading.Thread] = set()
+        self.processes: set[psutil.Process] = set()
+        # Processes of unknown origin that appeared while this job ran.
+        self.strays: set[psutil.Process] = set()
+        # The scopes that it is counted under in the runner's tally.
+        self.tallied: set[str] = set()
+        self._ended: set[object] = set()
+        self._ending_since: float | None = None
+
+    def prune(self) -> bool:
+        """Forget what has ended. True if anything is left."""
+        self.threads -= {each for each in list(self.threads) if each.ident and not each.is_alive()}
+        self.tasks -= {each for each in list(self.tasks) if each.get_loop().is_closed()}
+        self.processes -= {each for each in list(self.processes) if not tree.alive(each)}
+        self.strays -= {
+            each for each in list(self.strays) if each in _claimed or not tree.alive(each)
+        }
+        return bool(self.tasks or self.futures or self.threads or self.processes or self.strays)
+
+    def end(self, shared: Iterable[psutil.Process]) -> None:
+        """Ask each to end, once. A stray that may be another job's is left to the runner's death."""
+        self._ending_since = self._ending_since or clock()
+        for task in self._not_yet_ended(self.tasks):
+            with contextlib.suppress(RuntimeError):
+                task.get_loop().call_soon_threadsafe(task.cancel)
+        for future in self._not_yet_ended(self.futures):
+            future.cancel()
+        # Remembered, as a descendant's parent may die before it does.
+        self.processes.update(tree.family(self.processes | (self.strays - _claimed - set(shared))))
+        tree.send(self._not_yet_ended(self.processes), signal.SIGTERM)
+        if clock() - self._ending_since > KILL_AFTER:
+            tree.kill(self.processes)
+
+    def _not_yet_ended(self, things: set[Any]) -> set[Any]:
+        fresh = things - self._ended
+        self._ended |= fresh
+        return fresh
+
+
+def belongings_of(job: CurrentJob) -> Belongings:
+    if job.belongings is None:
+        job.belongings = Belongings()
+    return job.belongings  # type: ignore[no-any-return]
+
+
+def _owner() -> CurrentJob | None:
+    permit = current.get()
+    job = permit.job if permit else None
+    return job or getattr(threading.current_thread(), "andon_job", None)  # type: ignore[return-value]
+
+
+class Tracker:
+    """Watches the ways of starting things. It is installed in runner processes only."""
+
+    def __init__(self, started: Callable[[CurrentJob], None]) -> None:
+        """`started` is told of each job that is about to own something."""
+        self._started = started
+        self._pid = os.getpid()
+        self._seen: set[psutil.Process] = set()
+        self._zombies: set[psutil.Process] = set()
+
+    def _of_caller(self) -> Belongings | None:
+        if (job := _owner()) is None or os.getpid() != self._pid:
+            return None
+        belongings = belongings_of(job)
+        self._started(job)
+        return belongings
+
+    def install(self) -> None:
+        def after(owner: Any, name: str, pid_of: Callable[[Any, Any], int | None]) -> None:
+            original = getattr(owner, name)
+
+            @functools.wraps(original)
+            def starts_process(*args: Any, **kwargs: Any) -> Any:
+                result = original(*args, **kwargs)
+                self.claim(pid_of(args[0] if args else None, result))
+                return result
+
+            setattr(owner, name, starts_process)
+
+        after(os, "fork", lambda _, pid: pid)
+        after(subprocess.Popen, "__init__", lambda popen, _: popen.pid)
+        after(multiprocessing.process.BaseProcess, "start", lambda process, _: process.pid)
+        threading.Thread.start = self._thread_start(threading.Thread.start)  # type: ignore[method-assign,assignment]
+        for pool in (ThreadPoolExecutor, ProcessPoolExecutor):
+            pool.submit = self._pool_submit(pool.submit)  # type: ignore[method-assign]
+
+    def _thread_start(self, original: Callable[[threading.Thread], None]) -> Callable[..., None]:
+        @functools.wraps(original)
+        def start(thread: threading.Thread) -> None:
+            # A pool's own threads outlive the job that made them; what counts is the work on them.
+            belongings = None if getattr(_local, "in_pool", False) else self._of_caller()
+            if belongings:
+                thread.andon_job = _owner()  # type: ignore[attr-defined]
+            original(thread)
+            if belongings:
+                belongings.threads.add(thread)
+                if len(belongings.threads) % 256 == 0:
+                    belongings.prune()
+
+        return start
+
+    def _pool_submit(self, original: Callable[..., Future[Any]]) -> Callable[..., Future[Any]]:
+        @functools.wraps(original)
+        def submit(pool: Any, function: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+            belongings = self._of_caller()
+            if belongings and isinstance(pool, ThreadPoolExecutor):
+                function = functools.partial(_as_job, _owner(), function)
+            _local.in_pool = True
+            try:
+                future = original(pool, function, *args, **kwargs)
+            finally:
+                _local.in_pool = False
+            if belongings:
+                belongings.futures.add(future)
+                future.add_done_callback(belongings.futures.discard)
+            return future
+
+        return submit
+
+    def claim(self, pid: int | None) -> None:
+        """Note a new child as the caller's job's, or else as the runner's own."""
+        with contextlib.suppress(psutil.Error):
+            if pid and os.getpid() == self._pid:
+                _claimed.add(process := psutil.Process(pid))
+                if not getattr(_local, "in_pool", False) and (belongings := self._of_caller()):
+                    belongings.processes.add(process)
+
+    def make_task(self, loop: Any, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
+        options = {name: value for name, value in options.items() if value is not None}
+        task = asyncio.Task(coroutine, loop=loop, **options)
+        context = options.get("context")
+        if (
+            belongings := context.copy().run(self._of_caller)
+            if context is not None
+            else self._of_caller()
+        ):
+            belongings.tasks.add(task)
+            task.add_done_callback(belongings.tasks.discard)
+        return task
+
+    def claim_all(self) -> None:
+        """What the start-up hooks have left running is the runner's own."""
+        _claimed.update(tree.children())
+
+    def adopt_strays(self, suspects: Callable[[], Iterable[CurrentJob]]) -> None:
+        """A child that nobody claimed is an orphan, or came from C. Any job since may own it."""
+        children = tree.children()
+        if strays := children - _claimed - self._seen:
+            self._seen |= strays
+            for job in suspects():
+                belongings_of(job).strays |= strays
+                self._started(job)
+
+    def tidy(self) -> None:
+        """Forget children that are gone, and reap the orphans that nobody else will."""
+        known = _claimed | self._seen
+        gone = {process for process in known if not process.is_running()}
+        _claimed.difference_update(gone)
+        self._seen -= gone
+        zombies = {each for each in tree.children() - _claimed if not tree.alive(each)}
+        for zombie in zombies & self._zombies:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(zombie.pid, os.WNOHANG)
+        self._zombies = zombies
+
+
+def _as_job(job: CurrentJob, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    thread = threading.current_thread()
+    thread.andon_job = job  # type: ignore[attr-defined]
+    try:
+        return function(*args, **kwargs)
+    finally:
+        thread.andon_job = None  # type: ignore[attr-defined]
+
+
+def jobs_on_other_threads() -> set[object]:
+    """The jobs whose context some thread is running in, as anyio's own pool of threads does."""
+    jobs = set()
+    for ident, innermost in sys._current_frames().items():
+        if ident in (threading.main_thread().ident, threading.get_ident()):
+            continue
+        frame: FrameType | None = innermost
+        while frame:
+            if "context" in frame.f_code.co_varnames:
+                context = frame.f_locals.get("context")
+                if isinstance(context, contextvars.Context) and (permit := context.get(current)):
+                    jobs.add(permit.job)
+            frame = frame.f_back
+    return jobs
+
+
+def new_loop(tracker: Tracker) -> asyncio.AbstractEventLoop:
+    class Loop(uvloop.Loop):
+        """uvloop starts processes without `subprocess`."""
+
+        async def subprocess_exec(self, *args: Any, **kwargs: Any) -> Any:
+            transport, protocol = await super().subprocess_exec(*args, **kwargs)
+            tracker.claim(transport.get_pid())
+            return transport, protocol
+
+        async def subprocess_shell(self, *args: Any, **kwargs: Any) -> Any:
+            transport, protocol = await super().subprocess_shell(*args, **kwargs)
+            tracker.claim(transport.get_pid())
+            return transport, protocol
+
+    loop: Any = Loop()
+    loop.set_task_factory(tracker.make_task)
+    return loop  # type: ignore[no-any-return]

@@ -1,0 +1,330 @@
+"""The supervisor: the process that holds a worker's grant. It runs none of the user's code."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import resource
+import signal
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import uvloop
+
+from andon.db.url import describe, resolve
+from andon.errors import AndonError, SetupError, UsageError
+from andon.observe.alerts import Alert, Alerts
+from andon.observe.health import Health, serve
+from andon.observe.log import event
+from andon.queue.task import DEFAULT_QUEUE
+from andon.sight.verdict import State
+from andon.stop.clock import clock
+from andon.stop.gate import DEADLINE, LeasedGate, Stop, View
+from andon.stop.grant import GRACE, Condition, Identity
+from andon.stop.keeper import Keeper
+from andon.stop.scopes import ALL
+from andon.worker.crew import Crew
+from andon.worker.enforcer import Enforcer
+from andon.worker.feeder import Feeder
+from andon.worker.handle import NurseryHandle, RunnerHandle
+from andon.worker.intake import Intake
+from andon.worker.lamp import Lamp
+from andon.worker.ledger import Cause, Ledger
+from andon.worker.messages import Broken, Drain, Exited, Fork, Forked, Load, Manifest, Tell
+from andon.worker.mirror import MirrorWriter
+from andon.worker.upkeep import RESCUE_SECONDS, Upkeep
+
+DEFAULT_CONCURRENCY = 10
+DEFAULT_DRAIN = 25.0
+TICK_SECONDS = 0.05
+# How long a worker that is ending keeps trying to store its last outcomes.
+FLUSH_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    reference: str
+    url: str | None = None
+    queues: Sequence[str] = ()
+    concurrency: int = DEFAULT_CONCURRENCY
+    processes: int = 1
+    scopes: frozenset[str] = frozenset()
+    name: str | None = None
+    lease: float | None = None
+    drain: float = DEFAULT_DRAIN
+    rescue_after: float = RESCUE_SECONDS
+    http: str | None = None
+    json_logs: bool = False
+    log_level: str = "info"
+
+
+def work(settings: Settings) -> None:
+    """Run a worker until it is told to end. It must have this process to itself."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # Each runner takes three descriptors.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
+    uvloop.run(_work(settings))
+
+
+async def _work(settings: Settings) -> None:
+    mirror = MirrorWriter()
+    nursery = NurseryHandle(mirror.descriptor)
+    try:
+        await Supervisor(settings, await _load(settings, nursery), nursery, mirror).run()
+    finally:
+        nursery.kill_all()
+
+
+async def _load(settings: Settings, nursery: NurseryHandle) -> Manifest:
+    loaded: asyncio.Future[Manifest | Broken] = asyncio.get_running_loop().create_future()
+    died = Broken("the process that was importing the app died")
+    nursery.listen(loaded.set_result, lambda: None if loaded.done() else loaded.set_result(died))
+    nursery.channel.send(
+        Load(settings.reference, settings.url, settings.json_logs, settings.log_level)
+    )
+    if isinstance(manifest := await loaded, Broken):
+        raise (UsageError if manifest.bad_usage else AndonError)(manifest.message)
+    if not manifest.tasks:
+        raise UsageError(
+            f"{settings.reference} has no tasks. Import their modules where the app is."
+        )
+    return manifest
+
+
+class Supervisor:
+    def __init__(
+        self, settings: Settings, manifest: Manifest, nursery: NurseryHandle, mirror: MirrorWriter
+    ) -> None:
+        self._settings = settings
+        self._nursery = nursery
+        self._mirror = mirror
+        self._loop = asyncio.get_running_loop()
+        self._url = resolve(manifest.url)
+        tasks = {task.name: task for task in manifest.tasks}
+        queues = sorted(
+            set(settings.queues) or {DEFAULT_QUEUE, *(each.queue for each in manifest.tasks)}
+        )
+        own = (settings.scopes | manifest.scopes) - {ALL}
+        lease = manifest.lease if settings.lease is None else settings.lease
+        self._identity = me = Identity.here("worker", settings.name or manifest.name, own, lease)
+        # Freezing takes time, and must be complete before the lease ends.
+        self._lead = min(0.4, me.lease / 5)
+        order = Fork(0, "alerts", me.name, own | {ALL}, self._lead / 2)
+        callback = self._forward_alerts(order) if manifest.has_alert_callback else None
+        self._alerts = Alerts(me.name, callback)
+        self._ledger = ledger = Ledger()
+        self._crew = crew = Crew(nursery, order, tasks, settings.processes, ledger)
+        self._enforcer = enforcer = Enforcer(
+            crew, ledger, any(each.timeout for each in manifest.tasks)
+        )
+        self._feeder = feeder = Feeder(
+            me.id, order.scopes, queues, tasks, settings.concurrency, crew, enforcer, ledger
+        )
+        self._upkeep = upkeep = Upkeep(
+            me.id,
+            manifest.tasks,
+            enforcer,
+            ledger,
+            self._alerts,
+            settings.rescue_after,
+            bool(settings.http),
+        )
+        chores = [*feeder.chores, *upkeep.chores]
+        self._intake = Intake(self._url, chores, self._on_notification, feeder.doubt)
+        self._lamp = Lamp(feeder, crew, ledger, chores, self._alerts)
+        self._gate = LeasedGate(me.lease, clock)
+        self._keeper = Keeper(self._url, me, self._gate, self, self._alerts, upkeep.note_silence)
+        self._carried = {
+            scope
+            for task in manifest.tasks
+            for queue in queues
+            for scope in task.carries(queue, ())
+        } - {ALL}
+        crew.on_change, crew.on_clear = self._on_change, self._keeper.hurry
+        crew.on_scopes = self._keeper.note_scopes
+        feeder.on_behind = feeder.on_stop_stored = self._keeper.hurry
+        self._failure: BaseException | None = None
+        self._drain_until: float | None = None
+        self._ticked_at = clock()
+
+    async def run(self) -> None:
+        self._loop.set_exception_handler(self._on_bug)
+        self._nursery.listen(self._on_nursery, self._on_nursery_death)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            self._loop.add_signal_handler(number, self._drain)
+        with (
+            serve(self._settings.http, self._health)
+            if self._settings.http
+            else contextlib.nullcontext()
+        ):
+            event(
+                "started",
+                f"worker {self._identity.name} has started",
+                database=describe(self._url),
+                queues=sorted(self._feeder.queues),
+                concurrency=self._settings.concurrency,
+            )
+            self._enforcer.freeze()
+            self._keeper.note_scopes(self._carried)
+            self._keeper.thread.start()
+            intake = asyncio.create_task(self._intake.run())
+            intake.add_done_callback(lambda task: task.cancelled() or self._fail(task.exception()))
+            try:
+                await self._until(lambda: self._drain_until is not None)
+                await self._shut_down()
+            finally:
+                intake.cancel()
+                await asyncio.to_thread(self._keeper.close, lambda: not self._crew.runners)
+                self._alerts.close()
+        if self._failure:
+            raise self._failure
+        event("ended", f"worker {self._identity.name} has ended")
+
+    async def _until(self, condition: Callable[[], object], limit: float = float("inf")) -> None:
+        deadline = clock() + limit
+        while not condition() and clock() < deadline:
+            self._tick()
+            await asyncio.sleep(TICK_SECONDS if self._drain_until is None else TICK_SECONDS / 5)
+
+    def _tick(self) -> None:
+        crew, failure, before = self._crew, self._keeper.failure, self._ticked_at
+        self._ticked_at = now = clock()
+        if crew.frozen_since is None and now + TICK_SECONDS >= self._feeder.freeze_at:
+            self._enforcer.freeze()
+        self._enforcer.tick()
+        if self._drain_until is None:
+            crew.replenish()
+        if self._lamp.update(crew.frozen_since is None or self._gate.granted, failure):
+            self._keeper.hurry()
+        if int(now / 60) != int(before / 60):
+            self._keeper.note_scopes(self._carried)
+        if not self._keeper.thread.is_alive():
+            self._fail(AndonError("the thread that renews the grant died"))
+        if not crew.has_started and crew.broken:
+            self._fail(AndonError(crew.broken))
+        if isinstance(failure, SetupError | UsageError) and not self._gate.view().head:
+            self._fail(failure)
+
+    async def _shut_down(self) -> None:
+        """Stop claiming, drain while still renewing, flush, and only then give up the grant."""
+        crew = self._crew
+        await self._until(lambda: not crew.running or clock() >= (self._drain_until or 0))
+        self._enforcer.hand_back()
+        await self._until(lambda: not crew.running, GRACE * 2)
+        for runner in list(crew.runners.values()):
+            if crew.frozen_since is None and runner.ready:
+                crew.retire(runner)
+            else:
+                crew.kill(runner, Cause("handed_back", "its worker was shut down", 0))
+        await self._until(lambda: not crew.runners, 15)
+        await self._until(lambda: not self._ledger, FLUSH_SECONDS)
+        self._upkeep.check_in.hurry()
+        self._intake.wake()
+        await self._until(lambda: self._upkeep.counted or self._upkeep.check_in.trouble, 1)
+
+    def _drain(self) -> None:
+        """A second signal ends the wait."""
+        again = self._drain_until is not None
+        self._drain_until = clock() + (0 if again else self._settings.drain)
+        self._feeder.draining = True
+        for runner in self._crew.runners.values():
+            runner.orders.send(Drain())
+        if not (again or self._failure):
+            text = f"claiming no more; running jobs have {self._settings.drain:g} s to finish"
+            event("draining", text, running=self._crew.running)
+
+    def _fail(self, error: BaseException | None) -> None:
+        """A worker with a part missing would look alive, so it ends, and can be restarted."""
+        if self._failure is None:
+            self._failure = error
+            self._drain()
+            self._drain_until = clock()
+
+    def _on_nursery_death(self) -> None:
+        self._fail(AndonError("the process that starts the runners has died"))
+        if self._nursery.kill_all():
+            for number in list(self._crew.runners):
+                self._crew.on_exited(Exited(number, -signal.SIGKILL))
+
+    def _on_bug(self, _: object, context: dict[str, Any]) -> None:
+        error = context.get("exception") or AndonError(context["message"])
+        event("worker_failed", context["message"], logging.CRITICAL, exc_info=error)
+        self._fail(error)
+
+    def _on_change(self) -> None:
+        self._feeder.claim.hurry()
+        self._intake.wake()
+
+    def _on_notification(self, queue: str) -> None:
+        if not queue:
+            self._upkeep.check_in.hurry()
+        elif queue in self._feeder.queues:
+            self._feeder.ring()
+
+    def _on_nursery(self, message: object) -> None:
+        if isinstance(message, Forked):
+            self._crew.on_forked(message)
+        elif isinstance(message, Exited):
+            self._crew.on_exited(message)
+        else:
+            self._enforcer.freeze()
+            self._feeder.reconcile.hurry()
+            self._intake.wake()
+
+    def granted(self, news: Sequence[Stop]) -> None:
+        self._mirror.publish(self._gate)
+        grant = (list(news), self._gate.view(), self._gate.page[DEADLINE])
+        self._loop.call_soon_threadsafe(self._on_grant, *grant)
+
+    def _on_grant(self, news: list[Stop], view: View, deadline: float) -> None:
+        feeder = self._feeder
+        # A supervisor that was itself paused learns here first that its lease ran out meanwhile.
+        if self._crew.frozen_since is None and clock() >= feeder.freeze_at:
+            self._enforcer.freeze()
+        feeder.freeze_at = deadline - self._lead
+        for stop in news:
+            self._enforcer.enforce(stop, view)
+        if view is not feeder.view:
+            feeder.see(view)
+        if self._crew.frozen_since is not None:
+            feeder.reconcile.hurry()
+        self._intake.wake()
+
+    def condition(self, stops: Sequence[Stop]) -> Condition:
+        """Answered on the event loop. If that is stuck nothing is renewed, and the work freezes."""
+        answer = Future[Condition]()
+
+        def give() -> None:
+            verdict, aftermaths = self._lamp.verdict, self._enforcer.aftermaths(stops)
+            state = State.STOPPED if self._feeder.stopped and verdict.healthy else verdict.state
+            answer.set_result(
+                Condition(state, aftermaths, self._crew.running, verdict.cause, verdict.fix)
+            )
+
+        self._loop.call_soon_threadsafe(give)
+        return answer.result(self._identity.lease)
+
+    def _forward_alerts(self, order: Fork) -> Callable[[Alert], None]:
+        herald = RunnerHandle(0, order.kind)
+        self._nursery.fork(order, herald)
+
+        def tell(alert: Alert) -> None:
+            self._loop.call_soon_threadsafe(herald.work.send, Tell(dataclasses.asdict(alert)))
+
+        return tell
+
+    def _health(self) -> Health:
+        queues, view = self._upkeep.queues, self._feeder.view
+        return Health(
+            clock() - self._ticked_at < 30 and self._keeper.thread.is_alive(),
+            self._lamp.verdict.state,
+            max(view.epoch, 0),
+            self._crew.running,
+            len(view.in_force),
+            dict(self._ledger.finished),
+            dict(self._ledger.seconds),
+            {queue.name: queue.due for queue in queues},
+            {queue.name: queue.oldest_due or 0 for queue in queues},
+        )
