@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from andon.db.ops import Op, Query
+from andon.errors import DatabaseError
 from andon.sight.session import sql
 
 STAMPS = ("policies", "triggers", "rules", "children")
@@ -129,6 +130,12 @@ def relations(oids: Sequence[int], role: str | None = None) -> Op[list[Relation]
     """As the current role, or as another. A relation that has just been dropped is left out."""
     rows = yield Query(_relations_query(), [list(oids), role or ""])
     return [msgspec.json.decode(row[0], type=Relation) for row in rows]
+
+
+def relation(oid: int, role: str | None = None) -> Op[Relation]:
+    for found in (yield from relations([oid], role)):
+        return found
+    raise DatabaseError("a table was dropped during the check", "42P01")
 
 
 def functions(named: Sequence[str] = ()) -> Op[list[Function]]:

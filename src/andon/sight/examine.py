@@ -84,9 +84,9 @@ class Examination:
         self._role = row[0]
         if not self.relation:
             self._oid = yield from resolve(session, self._brief.table)
-            self.relation = next(iter((yield from catalog.relations([self._oid]))), None)
+            self.relation = yield from catalog.relation(self._oid)
         relation = self.relation
-        if not relation or relation.kind not in "rpvmf":
+        if relation.kind not in "rpvmf":
             raise UsageError(f"{self._brief.table} is not a table or a view.")
         brief = presets.apply(self._brief, relation)
         case = Case(session, brief, self._memory, Environment(*row), relation)
@@ -248,7 +248,7 @@ def _through(case: Case, function: Function, claim: Claim, *, sees: bool) -> Op[
     relation = case.relation
     made = route.writes_to(function.source, relation) or set(case.writes)
     if function.definer:
-        [relation] = yield from catalog.relations([relation.oid], function.bare_owner)
+        relation = yield from catalog.relation(relation.oid, function.bare_owner)
     # A function that only deletes does so to claimed rows.
     commands = tuple(each for each in ("update", "delete") if each in made | {*case.writes[:1]})
     inner = dataclasses.replace(case, brief=dataclasses.replace(case.brief, writes=commands))

@@ -209,7 +209,7 @@ class Judge:
         environment = self._case.environment
         if environment.role == environment.login or self._case.brief.auditing or gate.layer.reason:
             return False
-        [own] = yield from catalog.relations([gate.layer.relation.oid], environment.login)
+        own = yield from catalog.relation(gate.layer.relation.oid, environment.login)
         allowed = any(each.applies and each.using == "true" for each in own.policies)
         return own.exemption != "superuser" and bool(own.exemption or allowed)
 

@@ -25,7 +25,7 @@ HEADLINES = {
     State.BLIND: "{} has jobs that its worker cannot get",
     State.STALLED: "due jobs in {} are not being taken",
     State.UNPROVEN: "cannot tell whether {} is idle",
-    State.CUT_OFF: "cannot reach the database of {}",
+    State.CUT_OFF: "no connection for {}",
 }
 
 

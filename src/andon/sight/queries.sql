@@ -51,11 +51,11 @@ SELECT json_build_object(
             'name', quote_ident(attname), 'type', format_type(atttypid, -1),
             'category', typcategory, 'not_null', attnotnull,
             'own_collation', attcollation NOT IN (0, 100),
-            'readable', has_column_privilege(r.oid, c.oid, attnum, 'select'),
+            'readable', has_column_privilege(r.oid, c.oid, attnum, 'select') IS TRUE,
             'labels', CASE typcategory WHEN 'E' THEN ARRAY(
                 SELECT enumlabel FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder) END)
         FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
-        WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum),
+        WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum),
     'key', (
         SELECT quote_ident(attname) FROM pg_index
         JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0]
@@ -138,7 +138,8 @@ CROSS JOIN LATERAL (
         SELECT c.oid UNION SELECT inhrelid FROM pg_inherits JOIN member ON inhparent = member.oid)
     SELECT array_agg(oid) FROM member
 ) family (oids)
-WHERE c.oid = ANY ($1::bigint[]::oid[])
+-- The functions here read a newer catalog than the snapshot, and give NULL for what has gone.
+WHERE c.oid = ANY ($1::bigint[]::oid[]) AND pg_table_is_visible(c.oid) IS NOT NULL
 ORDER BY nspname, relname;
 
 -- name: stamp_class
@@ -222,7 +223,8 @@ SELECT pg_get_expr(indpred, indrelid) FROM pg_index JOIN pg_class c ON c.oid = i
 WHERE indrelid = ANY ($1::bigint[]::oid[]) AND relname = ANY ($2::text[]) AND indpred IS NOT NULL;
 
 -- name: pages
-SELECT (sum(pg_relation_size(member)) / current_setting('block_size')::int)::bigint
+-- A table that has just been dropped has no size.
+SELECT (coalesce(sum(pg_relation_size(member)), 0) / current_setting('block_size')::int)::bigint
 FROM unnest($1::bigint[]::oid[]) member;
 
 -- name: due_rows

@@ -99,7 +99,7 @@ def descend(top: Layer) -> Op[list[Layer]]:
     oid = (view.reads or {}).get("".join(source[:length]))
     if oid is None or len(source) > length + 1:
         return [top]
-    [base] = yield from catalog.relations([oid], top.caller if view.invoker else view.bare_owner)
+    base = yield from catalog.relation(oid, top.caller if view.invoker else view.bare_owner)
     exposed = {}
     for item, column in zip(split(head[1:], ","), view.columns, strict=True):
         item = on_row(split(item, "as")[0], source[-1], base.column)
