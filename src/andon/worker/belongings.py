@@ -59,7 +59,7 @@ class Belongings:
         return bool(self.tasks or self.futures or self.threads or self.processes or self.strays)
 
     def end(self, shared: Iterable[psutil.Process]) -> None:
-        """Ask each to end, once. A stray that may be another job's is left to the runner's death."""
+        """Ask each to end, once. A stray that may be another job's dies with the runner."""
         self._ending_since = self._ending_since or clock()
         for task in self._not_yet_ended(self.tasks):
             with contextlib.suppress(RuntimeError):
@@ -122,7 +122,7 @@ class Tracker:
         after(os, "fork", lambda _, pid: pid)
         after(subprocess.Popen, "__init__", lambda popen, _: popen.pid)
         after(multiprocessing.process.BaseProcess, "start", lambda process, _: process.pid)
-        threading.Thread.start = self._thread_start(threading.Thread.start)  # type: ignore[method-assign,assignment]
+        threading.Thread.start = self._thread_start(threading.Thread.start)  # type: ignore[method-assign]
         for pool in (ThreadPoolExecutor, ProcessPoolExecutor):
             pool.submit = self._pool_submit(pool.submit)  # type: ignore[method-assign]
 
@@ -206,7 +206,7 @@ class Tracker:
         self._zombies = zombies
 
 
-def _as_job(job: CurrentJob, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _as_job(job: CurrentJob | None, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     thread = threading.current_thread()
     thread.andon_job = job  # type: ignore[attr-defined]
     try:
@@ -217,7 +217,7 @@ def _as_job(job: CurrentJob, function: Any, /, *args: Any, **kwargs: Any) -> Any
 
 def jobs_on_other_threads() -> set[object]:
     """The jobs whose context some thread is running in, as anyio's own pool of threads does."""
-    jobs = set()
+    jobs: set[object] = set()
     for ident, innermost in sys._current_frames().items():
         if ident in (threading.main_thread().ident, threading.get_ident()):
             continue
@@ -236,14 +236,14 @@ def new_loop(tracker: Tracker) -> asyncio.AbstractEventLoop:
         """uvloop starts processes without `subprocess`."""
 
         async def subprocess_exec(self, *args: Any, **kwargs: Any) -> Any:
-            transport, protocol = await super().subprocess_exec(*args, **kwargs)
-            tracker.claim(transport.get_pid())
-            return transport, protocol
+            started: Any = await super().subprocess_exec(*args, **kwargs)
+            tracker.claim(started[0].get_pid())
+            return started
 
         async def subprocess_shell(self, *args: Any, **kwargs: Any) -> Any:
-            transport, protocol = await super().subprocess_shell(*args, **kwargs)
-            tracker.claim(transport.get_pid())
-            return transport, protocol
+            started: Any = await super().subprocess_shell(*args, **kwargs)
+            tracker.claim(started[0].get_pid())
+            return started
 
     loop: Any = Loop()
     loop.set_task_factory(tracker.make_task)

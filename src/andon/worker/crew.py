@@ -65,7 +65,7 @@ class Crew:
         self._tasks = tasks
         self._ledger = ledger
         kinds = {task.runner for task in tasks.values()}
-        # What is kept even when idle: the shared runners, or else one runner to show that it starts.
+        # Kept even when idle: the shared runners, or else one runner to show that it starts.
         self._standing = ("shared", processes) if "shared" in kinds else (min(kinds), 1)
         self._idle: dict[str, list[RunnerHandle]] = {"sync": [], "isolated": []}
         self._shared: list[RunnerHandle] = []

@@ -1,6 +1,6 @@
 """Keeping a worker's runners fed, and its idea of its jobs the same as the database's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from andon.db.calls import as_json, call, call_json
 from andon.db.ops import Op
@@ -58,7 +58,7 @@ class Feeder:
         self.sweep = Chore(self._sweep, 1.0)
         self.reconcile = Chore(self._reconcile, NEVER)
         self.chores = [self.reconcile, self.sight, self.sweep, self.claim, self.residue]
-        self.on_behind = self.on_stop_stored = lambda: None
+        self.hurry_renewal: Callable[[], None] = lambda: None
         self._registered = self._in_step = False
         self._poll = FIRST_POLL
         self._fed_at = 0.0
@@ -119,7 +119,7 @@ class Feeder:
             # Looking at everything gets slow between vacuums, so it has a tenth of the time.
             self._rewind_at = started + 10 * self._claim_seconds
         if any(outcome.stop for outcome in outcomes):
-            self.on_stop_stored()
+            self.hurry_renewal()
         if want:
             self._plan(claimed, want, from_the_top)
         if self._ledger:
@@ -132,7 +132,7 @@ class Feeder:
             self._registered = False
             self.doubt()
         elif claimed.behind:
-            self.on_behind()
+            self.hurry_renewal()
         elif count == want or claimed.more:
             self._fed_at = clock() if count else self._fed_at
             self.ring()

@@ -18,6 +18,7 @@ from andon.observe.log import event
 from andon.queue import codec
 from andon.queue.claim import Group
 from andon.queue.current import CurrentJob, Kind, current_job
+from andon.stop.gate import EPOCH
 from andon.stop.permit import current, finish_callbacks
 from andon.worker import attempt
 from andon.worker.belongings import new_loop
@@ -143,7 +144,8 @@ class Runner:
         job.task = None
         if not self._ended:  # It comes after the other jobs that are ready, so they go together.
             self._loop.call_soon(self._flush, context=_NO_JOB)
-        if result is error is journal is job._ended is None and self._page[1] == job.epoch:
+        plain = result is None and error is None and journal is None and job._ended is None
+        if plain and self._page[EPOCH] == job.epoch:
             self._ended.append(job)
             self._done.append(job.id)
             self._results.append("")
@@ -235,10 +237,9 @@ def _traced(kind: Kind) -> Callable[..., Any]:
     function = kind.task.function
 
     def span() -> contextlib.AbstractContextManager[Any]:
-        name, details = kind.task.name, {"queue": kind.queue, "attempt": kind.attempt}
-        return traces.span(
-            f"job {name}", kind.trace, "consumer", task=name, job=current_job().id, **details
-        )  # type: ignore[arg-type]
+        name, id = kind.task.name, current_job().id
+        about: dict[str, Any] = {"task": name, "job": id, "queue": kind.queue}
+        return traces.span(f"job {name}", kind.trace, "consumer", attempt=kind.attempt, **about)
 
     def traced(**arguments: Any) -> Any:
         with span():

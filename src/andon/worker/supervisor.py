@@ -144,7 +144,7 @@ class Supervisor:
         } - {ALL}
         crew.on_change, crew.on_clear = self._on_change, self._keeper.hurry
         crew.on_scopes = self._keeper.note_scopes
-        feeder.on_behind = feeder.on_stop_stored = self._keeper.hurry
+        feeder.hurry_renewal = self._keeper.hurry
         self._failure: BaseException | None = None
         self._drain_until: float | None = None
         self._ticked_at = clock()
@@ -170,7 +170,7 @@ class Supervisor:
             self._keeper.note_scopes(self._carried)
             self._keeper.thread.start()
             intake = asyncio.create_task(self._intake.run())
-            intake.add_done_callback(lambda task: task.cancelled() or self._fail(task.exception()))
+            intake.add_done_callback(self._on_intake_end)
             try:
                 await self._until(lambda: self._drain_until is not None)
                 await self._shut_down()
@@ -247,6 +247,10 @@ class Supervisor:
         if self._nursery.kill_all():
             for number in list(self._crew.runners):
                 self._crew.on_exited(Exited(number, -signal.SIGKILL))
+
+    def _on_intake_end(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled():
+            self._fail(task.exception())
 
     def _on_bug(self, _: object, context: dict[str, Any]) -> None:
         error = context.get("exception") or AndonError(context["message"])
