@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import textwrap
 
 import pytest
 
@@ -140,6 +141,30 @@ def spawn():
             return process
 
         yield spawn
+
+
+@pytest.fixture
+def worker(url, tmp_path):
+    """`worker(app, "--lease", 1)` starts a `Worker` on the `url` database, and waits for it.
+
+    `app` is the path of a module that has an `app = andon.App()`, or such a module's source.
+    With `via=`, the worker alone connects to that URL: a link's, a pooler's or another role's.
+    """
+    with contextlib.ExitStack() as cleanup:
+
+        def finish(started):
+            started.close()
+            print(f"--- {' '.join(started.argv)[:200]}\n{started.output[-20_000:]}")
+
+        def worker(app, *options, via=None, env=None, wait=True):
+            if isinstance(app, str):
+                (path := tmp_path / "tasks.py").write_text(textwrap.dedent(app))
+                app = path
+            started = support.Worker(app, *options, url=via or url, client_url=url, env=env)
+            cleanup.callback(finish, started)
+            return started.wait_up() if wait else started
+
+        yield worker
 
 
 # These three are plain functions in `tests.support` too.

@@ -5,6 +5,7 @@ from tests.support.database import Role, Standby, sql, with_database
 from tests.support.pooler import PgBouncer
 from tests.support.processes import Process, andon_cli, gone
 from tests.support.waiting import until
+from tests.support.worker import Worker
 
 __all__ = [
     "Link",
@@ -12,6 +13,7 @@ __all__ = [
     "Process",
     "Role",
     "Standby",
+    "Worker",
     "andon_cli",
     "gone",
     "sql",
