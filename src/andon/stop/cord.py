@@ -11,7 +11,7 @@ import msgspec
 
 from andon.db.calls import as_json, call, call_json, storable
 from andon.db.ops import Op, Pause, Replicated
-from andon.errors import DatabaseError, SetupError, Unreachable
+from andon.errors import DatabaseError, NotFound, SetupError, Unreachable
 from andon.stop import scopes
 from andon.stop.clock import clock
 from andon.stop.receipt import Facts, Findings, Observer, Receipt, ReceiptState, Replication
@@ -82,18 +82,19 @@ def follow(
     database: str,
     epoch: int,
     timeout: float | None,
-    near_names: NearNames,
+    near_names: NearNames | None,
     on_change: Callable[[Receipt], object] | None = None,
 ) -> Op[Receipt]:
     """Observe a stop until its receipt is final, or for `timeout` seconds.
 
     With no timeout, only until it is known how things stand, which takes at most one lease.
+    Without `near_names`, nothing is meant to carry the scope.
     """
-    observer, started, receipt = Observer(database), clock(), None
+    observer, started, receipt, facts = Observer(database), clock(), None, None
     while True:
         try:
             asked_at = clock()
-            facts = yield from call_json(Facts, "read_receipt", epoch)
+            facts = yield from _read(epoch, facts)
             findings = observer.look(facts, asked_at, clock())
             yield from _store(facts, findings)
         except Unreachable:
@@ -115,30 +116,45 @@ def follow(
         yield Pause(min(max((clock() - started) / 8, 0.002), 0.05))
 
 
+def _read(epoch: int, before: Facts | None) -> Op[Facts]:
+    if before is None:
+        return (yield from call_json(Facts, "read_receipt", epoch))
+    with contextlib.suppress(NotFound):
+        # After a failover the epoch may be another stop's, whose receipt proves nothing here.
+        if (facts := (yield from call_json(Facts, "read_receipt", epoch))).id == before.id:
+            return facts
+    raise NotFound(
+        f'the database went back in time and lost stop {epoch} of "{before.scope}". Stop it again.'
+    )
+
+
 def _store(facts: Facts, findings: Findings) -> Op[None]:
     with contextlib.suppress(SetupError):  # A viewer may establish things, but not store them.
         if findings.lapsed:
             yield from call("mark_expired", as_json(findings.lapsed))
         if findings.stages or findings.expired:
-            yield from call("note_receipt", facts.id, as_json(findings.stages), findings.expired)
+            stages = as_json(findings.stages)
+            yield from call("note_receipt", facts.epoch, facts.id, stages, findings.expired)
 
 
-def _complete(receipt: Receipt, facts: Facts, near_names: NearNames, wait: bool) -> Op[Receipt]:
-    """Add what is too slow to ask at each look. None of it may fail a stop that is in force."""
+def _complete(
+    receipt: Receipt, facts: Facts, near_names: NearNames | None, wait: bool
+) -> Op[Receipt]:
+    """Add what is too slow to ask at each look."""
     learned = {}
     if wait and receipt.replication is Replication.UNCONFIRMED:
-        with contextlib.suppress(DatabaseError):
+        with contextlib.suppress(DatabaseError, SetupError):
             yield Replicated("SELECT andon.echo()")
             receipt = msgspec.structs.replace(receipt, replication=Replication.CONFIRMED)
             learned["replicated"] = True
     if not facts.known:
-        if (near := (yield from near_names(facts.scope))) is None:
+        if not near_names or (near := (yield from near_names(facts.scope))) is None:
             learned["known"] = True
         else:
             receipt = msgspec.structs.replace(receipt, known=False, near=near)
     if learned:
         with contextlib.suppress(SetupError, DatabaseError):
-            yield from call("note_receipt", facts.id, as_json(learned), None)
+            yield from call("note_receipt", facts.epoch, facts.id, as_json(learned), None)
     return receipt
 
 

@@ -104,9 +104,10 @@ class LeasedGate(Gate):
         if grant.diverged or grant.epoch < view.epoch:
             return []
         if grant.epoch > view.epoch and grant.stops is not None:
-            known = {stop.id for stop in view.in_force}
+            # A recovered stop keeps its id, but has a new epoch and a new receipt to answer.
+            known = {(stop.id, stop.epoch) for stop in view.in_force}
             # A lifted stop that is listed was made and lifted unheard. It revokes all the same.
-            news = [stop for stop in grant.stops if stop.id not in known]
+            news = [stop for stop in grant.stops if (stop.id, stop.epoch) not in known]
             in_force = tuple(stop for stop in grant.stops if not stop.lifted)
             self._view = View(
                 grant.installation,

@@ -106,7 +106,7 @@ class Holder:
         self._serial = 0
         self._born = gate.clock()
         # The stops that have not yet been reported as having no work left here.
-        self.unfinished: list[Stop] = []
+        self.unfinished = list(gate.view().in_force)
         # The stops that the database had lost, and that this executor recorded again.
         self.recovered: list[Stop] = []
 

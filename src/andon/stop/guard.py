@@ -71,6 +71,8 @@ class Host:
     gate: Gate
     # What all of its work carries.
     scopes: frozenset[str]
+    # Its gate still holds what an earlier executor knew, which may have been resumed long since.
+    stale = False
 
     def open(self, block: Block) -> None:
         raise NotImplementedError
@@ -114,7 +116,7 @@ class Guard:
         self._action = action
         self._ref = ref
         self._wait = wait
-        self._blocks: list[Block] = []
+        self._blocks: dict[Block, None] = {}
 
     def __enter__(self) -> Permit:
         host = self._host()
@@ -187,7 +189,7 @@ class Guard:
         host.open(block)
         try:
             block._task, block._cancelling = task, task.cancelling() if task else 0
-            if epoch < 0:
+            if epoch < 0 or host.stale:
                 raise LeaseExpired
             block.check()
         except BaseException as error:
@@ -236,7 +238,7 @@ class Guard:
 
     def _begin(self, block: Block) -> Block:
         block._token = current.set(block)
-        self._blocks.append(block)
+        self._blocks[block] = None
         if traces.active():
             scopes = sorted(self._scopes)
             block._span = traces.span("guard", scopes=scopes, action=self._action)
@@ -246,8 +248,8 @@ class Guard:
     def _leave(self, error: BaseException | None) -> Block:
         blocks, block = self._blocks, current.get()
         if not (isinstance(block, Block) and block in blocks):
-            block = blocks[-1]
-        blocks.remove(block)
+            block = list(blocks)[-1]
+        del blocks[block]
         # A framework may leave a block from another context than it entered it in.
         try:  # noqa: SIM105 (contextlib.suppress would be a fifth of a guard's whole cost)
             current.reset(block._token)

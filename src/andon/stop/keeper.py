@@ -14,8 +14,9 @@ from andon.db import ops
 from andon.db.calls import as_json, call, call_json
 from andon.db.connection import Connection
 from andon.db.ops import Op, Query, Rows
+from andon.db.pool import LOST_RACE, TRIES
 from andon.db.url import describe
-from andon.errors import AndonError, Blind, Unreachable
+from andon.errors import AndonError, Blind, DatabaseError, Unreachable
 from andon.observe.alerts import Alerts
 from andon.observe.log import event
 from andon.stop.gate import LeasedGate
@@ -28,6 +29,8 @@ RETRY_SECONDS = 0.25
 TIDY_SECONDS = 60.0
 # Scopes are reported again this often while in use, so that unused ones can be forgotten.
 SCOPES_SECONDS = 3600.0
+# New ones are reported at once, lest a stop call them unknown, but no more often than this.
+NEW_SCOPES_SECONDS = 0.1
 MAX_SCOPES_KEPT = 50_000
 
 Duty = Callable[[Vigil, Sequence[Lease]], None]
@@ -63,7 +66,7 @@ class Keeper:
         self._hurried = self._closing = False
         self._work_is_gone: Callable[[], bool] = bool
         self._vigil = Vigil()
-        self._looked_at = self._tidied_at = float("-inf")
+        self._looked_at = self._tidied_at = self._scopes_due = float("-inf")
         self._scopes_since = self._started_at = gate.clock()
         self._bell, self._button = os.pipe()
         os.set_blocking(self._button, False)
@@ -81,7 +84,10 @@ class Keeper:
         if len(self.reported_scopes) > MAX_SCOPES_KEPT:
             self.reported_scopes.clear()
         self.reported_scopes.update(new)
+        was_empty = not self._new_scopes
         self._new_scopes.extend(new)
+        if was_empty:
+            self._ring()
 
     def submit(self, query: Query) -> Future[Rows]:
         """Run a statement on the keeper's connection, between renewals."""
@@ -128,7 +134,8 @@ class Keeper:
         clock = self._gate.clock
         due = clock()
         while not self._closing:
-            if self._connection and self._connection.notifications():
+            connection = self._connection
+            if connection and not connection.closed and connection.notifications():
                 self._hurried = True
                 ops.run(self.holder.peek(), self._fetch)
             if self._hurried or clock() >= due:
@@ -136,8 +143,12 @@ class Keeper:
                 ops.run(self._renew(), self._fetch)
             elif self._requests:
                 self._answer(*self._requests.popleft())
-            else:
+            elif not self._new_scopes:
                 self._wait(due - clock())
+            elif clock() < self._scopes_due:
+                self._wait(min(due, self._scopes_due) - clock())
+            else:
+                ops.run(self._report_scopes(), self._fetch)
 
     def _renew(self) -> Op[None]:
         # Before the acknowledgement, so that a receipt never calls a scope in use unknown.
@@ -174,6 +185,7 @@ class Keeper:
             self.reported_scopes.clear()
             self.note_scopes(self.holder.identity.scopes)
         if scopes := list(itertools.islice(self._new_scopes.copy(), 5000)):
+            self._scopes_due = self._gate.clock() + NEW_SCOPES_SECONDS
             yield from call("note_scopes", scopes)
             for _ in scopes:
                 self._new_scopes.popleft()
@@ -206,6 +218,12 @@ class Keeper:
         if not self._connection or self._connection.closed:
             self._connection = Connection(self._url, connect_timeout=2)
             self._connection.fetch(Query("LISTEN andon_epoch"), self._patience)
+        for _ in range(TRIES):
+            try:
+                return self._connection.fetch(query, self._patience)
+            except DatabaseError as error:
+                if error.sqlstate not in LOST_RACE:
+                    raise
         return self._connection.fetch(query, self._patience)
 
     def _answer(self, query: Query, reply: Future[Rows]) -> None:

@@ -57,7 +57,7 @@ class LocalHost(Host):
     def _start(self) -> Keeper:
         with self._lock:
             if not self._keeper:
-                own = self.scopes - {ALL}
+                own, self.stale = self.scopes - {ALL}, True
                 identity = Identity.here("guard", self._given_name, own, self.gate.lease)
                 self.name = identity.name
                 alerts = Alerts(self.name, self._on_alert)
@@ -99,7 +99,7 @@ class LocalHost(Host):
         return await asyncio.wrap_future(self._start().submit(query))
 
     def granted(self, news: Sequence[Stop]) -> None:
-        self.gate.revive = None
+        self.gate.revive, self.stale = None, False
         if news:
             for block in list(self._blocks):
                 if block.revoked:

@@ -165,6 +165,11 @@ SELECT andon._expose('andon.read_grant', 'worker');
 -- executors. So a renewal that races a stop either sees it, or is seen by its receipt.
 CREATE PROCEDURE andon.renew(report jsonb, INOUT reply json DEFAULT NULL) LANGUAGE plpgsql AS $$
 BEGIN
+    -- Under a role's stricter default, renewals would keep failing each other.
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        COMMIT;
+        SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+    END IF;
     PERFORM andon.record_renewal(report);
     COMMIT;
     reply := andon.read_grant(

@@ -73,11 +73,10 @@ BEGIN
 END $$;
 SELECT andon._expose('andon.read_receipt', 'worker operator viewer');
 
--- Stores what an observer has established. `stop_id` rather than an epoch, which a restore can reuse.
-CREATE FUNCTION andon.note_receipt(stop_id uuid, stages jsonb, expired uuid[]) RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-    at_epoch bigint;
+-- Stores what an observer has established. After a restore an epoch may be another stop's, and an id
+-- may be that of the same stop recorded again, so it takes both.
+CREATE FUNCTION andon.note_receipt(at_epoch bigint, stop_id uuid, stages jsonb, expired uuid[])
+RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM andon._commit_locally();
     UPDATE andon.stops SET
@@ -86,11 +85,13 @@ BEGIN
         quiet_at = coalesce(quiet_at, (stages ->> 'quiet_at')::timestamptz),
         replicated_at = coalesce(replicated_at, CASE WHEN stages ? 'replicated' THEN clock_timestamp() END),
         known = known OR stages ? 'known'
-    WHERE id = stop_id
-    RETURNING epoch INTO at_epoch;
+    WHERE epoch = at_epoch AND id = stop_id;
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
     INSERT INTO andon.outcomes (stop, executor, name, host, pid, expired_at)
     SELECT at_epoch, id, name, host, pid, clock_timestamp() FROM andon.executors
-    WHERE id = ANY (expired) AND at_epoch IS NOT NULL
+    WHERE id = ANY (expired)
     ON CONFLICT DO NOTHING;
 END $$;
 SELECT andon._expose('andon.note_receipt', 'worker operator');
