@@ -1,0 +1,48 @@
+"""`andon run`."""
+
+import contextlib
+import logging
+from typing import Annotated
+
+import typer
+
+from andon.cli import common
+from andon.cli.stop import warn
+from andon.db.url import resolve
+from andon.observe import log
+from andon.stop import scopes
+from andon.stop.grant import DEFAULT_LEASE, Identity
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    scope: Annotated[
+        list[str] | None, typer.Option(metavar="S", help="A scope that stops it. Repeat for more.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(metavar="N", help="Its name on receipts.")] = None,
+    lease: Annotated[
+        str, typer.Option(metavar="SECONDS", help="How long it may run when cut off.")
+    ] = f"{DEFAULT_LEASE:g}",
+    wait: Annotated[
+        bool, typer.Option("--wait", help="When stopped, wait for a resume and start again.")
+    ] = False,
+    http: Annotated[
+        str | None, typer.Option(metavar="[HOST:]PORT", help="Serve health and metrics.")
+    ] = None,
+    db: common.Db = None,
+) -> None:
+    """Run any program under the stop. Exits with the program's code, or 77 if it was stopped."""
+    from andon.observe import health
+    from andon.worker.command import Command
+
+    log.configure(level=logging.WARNING)
+    # The stream is the program's. A failed renewal is worth a line only once it costs the grant.
+    log.logger.addFilter(lambda record: getattr(record, "event", "") != "renewal_failed")
+    identity = Identity.here("run", name, scopes.scopes(scope or ()), lease)
+    supervised = Command(resolve(db), identity, command, lambda text: warn(f"andon: {text}"))
+    with health.serve(http, supervised.health) if http else contextlib.nullcontext():
+        raise typer.Exit(supervised.run(wait))
+
+
+# What follows the program's name is the program's, with or without "--".
+run.context_settings = {"allow_interspersed_args": False}  # type: ignore[attr-defined]

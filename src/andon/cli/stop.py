@@ -1,0 +1,121 @@
+"""`andon stop` and `andon receipt`. Somebody is waiting for these, so they import little."""
+
+import contextlib
+import sys
+from typing import Annotated
+
+import msgspec
+import typer
+
+from andon.cli import common, receipts
+from andon.db.database import Database
+from andon.db.durations import seconds
+from andon.db.ops import Op
+from andon.errors import AndonError, NotFound, Unreachable
+from andon.observe.text import printable
+from andon.stop import cord
+from andon.stop.receipt import Receipt, ReceiptState
+
+MAX_EPOCH = 2**63 - 1
+
+Scope = Annotated[str, typer.Argument(metavar="SCOPE", help="Such as agent:aria, or all.")]
+Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why, for the log.")]
+Timeout = Annotated[str, typer.Option(metavar="SECONDS", help="How long to wait for the receipt.")]
+
+
+def stop(
+    scope: Scope,
+    reason: Reason = "",
+    key: Annotated[
+        str | None, typer.Option(metavar="K", help="The same key is the same stop.")
+    ] = None,
+    timeout: Timeout = f"{cord.DEFAULT_TIMEOUT:g}",
+    no_wait: Annotated[bool, typer.Option("--no-wait", help="Return once it is recorded.")] = False,
+    db: common.Db = None,
+    json: common.Json = False,
+) -> None:
+    """Stop all work that carries a scope, and show the receipt filling in.
+
+    Exit 0: quiet. 3: in force, but not confirmed, or nothing known carries the scope.
+    """
+    patience = seconds(timeout, "--timeout")
+    with contextlib.closing(Database(db)) as database:
+        try:
+            epoch = database.urgent.run(cord.record(scope, reason, key, None))
+        except Unreachable as error:
+            raise Unreachable(f"the stop is NOT confirmed as recorded: {error}") from None
+        try:
+            found = follow(database, epoch, 0 if no_wait else patience, live=not json)
+        except NotFound:
+            raise
+        except (AndonError, KeyboardInterrupt) as error:
+            why = f" ({error})" if str(error) else ""
+            warn(f"Stop {epoch} is recorded, but not confirmed{why}.")
+            warn(f"See how it stands: andon receipt {epoch}")
+            raise typer.Exit(common.UNCONFIRMED) from None
+    if json:
+        common.print_json(found)
+    else:
+        common.say(receipts.render(found))
+    raise typer.Exit(_exit_code(found, recorded_is_enough=no_wait))
+
+
+def receipt(
+    epoch: Annotated[int, typer.Argument(metavar="EPOCH", min=0, max=MAX_EPOCH, help="The stop.")],
+    actions: Annotated[
+        bool, typer.Option("--actions", help="Also list the recorded actions around the stop.")
+    ] = False,
+    timeout: Annotated[
+        str | None, typer.Option(metavar="SECONDS", help="Wait this long for it to be final.")
+    ] = None,
+    db: common.Db = None,
+    json: common.Json = False,
+) -> None:
+    """Show who has stopped, and how that is known. Finding out can take one lease.
+
+    Exit 0: quiet. 1: lifted. 3: in force, but not confirmed.
+    """
+    patience = None if timeout is None else seconds(timeout, "--timeout")
+    with contextlib.closing(Database(db)) as database:
+        found = follow(database, epoch, patience, live=not json)
+        around = database.urgent.run(cord.actions(epoch)) if actions else None
+    if json:
+        common.print_json(msgspec.structs.asdict(found) | ({"actions": around} if actions else {}))
+    else:
+        common.say(receipts.render(found))
+        if around is not None:
+            common.say("\n" + receipts.render_actions(found, around))
+    raise typer.Exit(_exit_code(found))
+
+
+def warn(text: str) -> None:
+    print(printable(text, keep="\n"), file=sys.stderr, flush=True)
+
+
+def _near_names(scope: str) -> Op[list[str] | None]:
+    from andon.queue.manage import near_names
+
+    return near_names(scope)
+
+
+def follow(
+    database: Database,
+    epoch: int,
+    timeout: float | None,
+    near_names: cord.NearNames | None = _near_names,
+    *,
+    live: bool,
+) -> Receipt:
+    """At a terminal, show the receipt while it fills in, and then make way for the final one."""
+    with contextlib.ExitStack() as stack:
+        show = None
+        if live and timeout != 0 and sys.stdout.isatty():
+            show = stack.enter_context(receipts.live())
+        return database.urgent.run(cord.follow(database.address, epoch, timeout, near_names, show))
+
+
+def _exit_code(found: Receipt, recorded_is_enough: bool = False) -> int:
+    if found.state is ReceiptState.LIFTED:
+        return common.FINDING
+    confirmed = recorded_is_enough or found.state is ReceiptState.QUIET
+    return 0 if confirmed and found.known else common.UNCONFIRMED
