@@ -1,5 +1,6 @@
 """Arguments and results as JSON, and back again by their type hints."""
 
+import contextlib
 import dataclasses
 import inspect
 import json
@@ -59,18 +60,32 @@ def dump(value: object, what: str) -> str:
         if not exact:
             plain = msgspec.to_builtins(value, enc_hook=_to_plain, str_keys=True)
             data = json.dumps(plain, separators=(",", ":")).encode()
+        if b"\n" in data:  # From a msgspec.Raw. In a batch it would pass for the next job's line.
+            return dump(parse(data), what)
         if len(data) > MAX_BYTES:
             raise ValueError(f"it is {len(data):,} bytes as JSON, and the limit is 16 MiB")
-        if data.count(b"[") + data.count(b"{") > MAX_DEPTH and _too_deep(parse(data)):
+        if data.count(b"[") + data.count(b"{") > MAX_DEPTH and _is_too_deep(parse(data)):
             raise RecursionError
     except RecursionError:
-        raise UsageError(f"{what} is nested deeper than the limit of {MAX_DEPTH}.") from None
+        raise too_deep(what) from None
     except (TypeError, ValueError, OverflowError, msgspec.MsgspecError) as error:
         raise UsageError(f"{what} cannot be stored: {error}.") from None
     return data.decode()
 
 
-def _too_deep(value: object) -> bool:
+def dump_sorted(value: object, what: str) -> str:
+    """The same text for equal values, however their dicts and sets were built."""
+    plain = parse(dump(value, what))
+    with contextlib.suppress(TypeError):  # A set of things that have no order.
+        plain = msgspec.to_builtins(value, enc_hook=_to_plain, str_keys=True, order="sorted")
+    return dump(msgspec.to_builtins(plain, order="sorted"), what)
+
+
+def too_deep(what: str) -> UsageError:
+    return UsageError(f"{what} is nested deeper than the limit of {MAX_DEPTH}.")
+
+
+def _is_too_deep(value: object) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         level = [
@@ -95,12 +110,12 @@ def load(text: str | None, hint: object = Any) -> Any:
     """A stored result, as its hint says. One that never matched its hint comes back plain."""
     value = None if text is None else parse(text)
     try:
-        return _convert(value, hint)
+        return convert(value, hint)
     except (TypeError, msgspec.ValidationError):
         return value
 
 
-def _convert(value: object, hint: Any) -> Any:
+def convert(value: object, hint: Any) -> Any:
     return msgspec.convert(value, hint, dec_hook=_from_plain, str_keys=True)
 
 
@@ -141,7 +156,7 @@ class Signature:
     @cached_property
     def shape(self) -> Any:
         """Worked out on first use, when the hints' forward references can be resolved."""
-        fields = {}
+        hints = {}
         for name, parameter in self._parameters.items():
             hint: Any = hint_of(self._function, name)
             if parameter.default is None:
@@ -150,8 +165,8 @@ class Signature:
                 msgspec.json.Decoder(hint)
             except TypeError as error:
                 raise UsageError(f'task "{self._task}" cannot take "{name}": {error}.') from None
-            fields[name] = hint if parameter.default is parameter.empty else NotRequired[hint]
-        return TypedDict("Arguments", fields)  # type: ignore[operator]
+            hints[name] = hint if parameter.default is parameter.empty else NotRequired[hint]
+        return TypedDict("Arguments", hints)  # type: ignore[operator]
 
     @cached_property
     def _shapes(self) -> Any:
@@ -182,7 +197,7 @@ class Signature:
         what = f'the input of task "{self._task}"{where}'
         line = dump(call, what)
         try:
-            problem = _difference(dict(call), self.load_one(line), "$")
+            problem = difference(dict(call), self.load_one(line))
         except (TypeError, ValueError) as error:
             problem = str(error)
         if problem:
@@ -207,7 +222,7 @@ class Signature:
     def load_one(self, line: str) -> dict[str, Any]:
         given = parse(line)
         try:
-            typed: dict[str, Any] = _convert(given, self.shape)
+            typed: dict[str, Any] = convert(given, self.shape)
         except msgspec.ValidationError as error:
             typed, problem = {}, str(error)
         else:
@@ -222,7 +237,7 @@ class Signature:
         return given | typed if unknown else typed
 
     def _typed(self, given: list[Any]) -> list[Any]:
-        typed: list[Any] = _convert(given, self._shapes)
+        typed: list[Any] = convert(given, self._shapes)
         if sum(map(len, typed)) == sum(map(len, given)):
             return typed
         if self._open:
@@ -230,7 +245,7 @@ class Signature:
         raise ValueError("unknown parameter")
 
 
-def _difference(given: Any, loaded: Any, path: str) -> str | None:
+def difference(given: Any, loaded: Any, path: str = "$") -> str | None:
     """How a value that went through JSON differs, if that matters."""
     if given == loaded or (given != given and loaded != loaded):
         return None
@@ -240,8 +255,8 @@ def _difference(given: Any, loaded: Any, path: str) -> str | None:
         if lost := [key for key in given if key not in loaded]:
             return f"the key {lost[0]!r} at `{path}` would be lost or changed; check its type hint"
         pairs = {f".{key}": (value, loaded[key]) for key, value in given.items()}
-    elif type(given) is type(loaded) and (fields := _fields(given)):
-        pairs = {f".{name}": (getattr(given, name), getattr(loaded, name)) for name in fields}
+    elif type(given) is type(loaded) and (names := fields(given)):
+        pairs = {f".{name}": (getattr(given, name), getattr(loaded, name)) for name in names}
     elif type(given) in _PLAIN and type(loaded) not in _PLAIN:
         return None  # Its JSON form was given, and the hint builds the real thing.
     elif isinstance(given, datetime) and isinstance(loaded, datetime):
@@ -253,11 +268,11 @@ def _difference(given: Any, loaded: Any, path: str) -> str | None:
             f"the {type(given).__name__} at `{path}` would arrive as a {type(loaded).__name__}; "
             "give the parameter a type hint that matches"
         )
-    problems = (_difference(*pair, path + step) for step, pair in pairs.items())
+    problems = (difference(*pair, path + step) for step, pair in pairs.items())
     return next(filter(None, problems), None)
 
 
-def _fields(value: object) -> Sequence[str]:
+def fields(value: object) -> Sequence[str]:
     if dataclasses.is_dataclass(value):
         return [field.name for field in dataclasses.fields(value)]
     kind = type(value)

@@ -4,8 +4,9 @@ import asyncio
 import contextvars
 import inspect
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
 from datetime import datetime
-from typing import Any, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, ParamSpec, Protocol, Self, TypeVar, overload
 
 import msgspec
 
@@ -17,8 +18,9 @@ from andon.db.ops import Op, Pause
 from andon.db.twins import awaitable, blocking
 from andon.errors import Blind, GiveUp, Stopped, TimedOut, Unreachable, UsageError
 from andon.observe import traces
-from andon.queue import codec
+from andon.queue import codec, exact
 from andon.queue.job import Approval, Job
+from andon.queue.journal import Journal, enclosing
 from andon.queue.task import Task, checked_name
 from andon.stop.fence import refusable
 from andon.stop.gate import Gate
@@ -26,16 +28,6 @@ from andon.stop.permit import Permit, current
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-
-class Suspended(BaseException):
-    """Unwinds a handler that is giving up its slot. It runs again from the top, later."""
-
-    def __init__(self, waiting_for: str | None, until: datetime | None = None) -> None:
-        super().__init__(waiting_for)
-        # None if it is only being handed back, by a worker that is draining.
-        self.waiting_for = waiting_for
-        self.until = until
 
 
 class Setting(Protocol):
@@ -64,18 +56,6 @@ class Kind(msgspec.Struct):
 class Waited(msgspec.Struct):
     result: str | None
     until: datetime | None = None
-
-
-class Journal:
-    """What one attempt has done so far. Most jobs never need one."""
-
-    def __init__(self) -> None:
-        self.names: dict[str, int] = {}
-        self.steps_running = 0
-        # Between a step's return and its commit, when an interruption would have it repeated.
-        self.saving = False
-        self.suspended: Suspended | None = None
-        self.over = False
 
 
 class CurrentJob(Permit):
@@ -119,11 +99,10 @@ class CurrentJob(Permit):
         """Call `function` and store its result, unless an earlier attempt already has."""
         if inspect.iscoroutinefunction(function):
             raise UsageError(f'step "{name}" is an async def. Use `await job.astep(...)`.')
-        key, stored = self.database.run(self._recall(name))
-        if stored is None:
-            with _Running(self, key):
-                stored = self._do(key, function, args, kwargs)
-        return codec.load(stored, _returns(function))  # type: ignore[no-any-return]
+        with _Step(self, name, function) as step:
+            if (stored := self.database.run(self._recall(step))) is None:
+                stored = self._do(step, args, kwargs)
+        return exact.load(stored, step.hint, self.database)  # type: ignore[no-any-return]
 
     @overload
     async def astep(
@@ -139,29 +118,28 @@ class CurrentJob(Permit):
         self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         """The same. A function that is no `async def` runs on a thread."""
-        key, stored = await self.database.arun(self._recall(name))
-        if stored is None:
-            with _Running(self, key):
+        with _Step(self, name, function) as step:
+            if (stored := await self.database.arun(self._recall(step))) is None:
                 if inspect.iscoroutinefunction(function):
                     outcome = function(*args, **kwargs)
                 else:
-                    outcome = await asyncio.to_thread(self._do, key, function, args, kwargs, True)
-                stored = outcome if isinstance(outcome, str) else await self._ado(key, outcome)
-        return codec.load(stored, _returns(function))
+                    outcome = await asyncio.to_thread(self._do, step, args, kwargs, True)
+                stored = outcome if isinstance(outcome, str) else await self._ado(step, outcome)
+        return exact.load(stored, step.hint, self.database)
 
-    def _do(self, key: str, function: Any, args: Any, kwargs: Any, may_await: bool = False) -> Any:
+    def _do(self, step: "_Step", args: Any, kwargs: Any, may_await: bool = False) -> Any:
         journal = self._journal()
-        value = function(*args, **kwargs)
+        value = step.function(*args, **kwargs)
         journal.saving = True
         try:
             if may_await and inspect.isawaitable(value):
                 return value
-            return self.database.run(self._save(key, value))
+            return self.database.run(self._save(step, value))
         finally:
             journal.saving = False
 
-    async def _ado(self, key: str, work: Awaitable[object]) -> str:
-        saving = self.database.arun(self._save(key, await work))
+    async def _ado(self, step: "_Step", work: Awaitable[object]) -> str:
+        saving = self.database.arun(self._save(step, await work))
         # Outside the job's context, so that a stop does not cancel it with the job's other tasks.
         task = asyncio.create_task(saving, context=contextvars.Context())
         try:
@@ -170,25 +148,37 @@ class CurrentJob(Permit):
             await asyncio.wait([task])
             raise
 
-    def _recall(self, name: str) -> Op[tuple[str, str | None]]:
-        key, stored = self._key(checked_name(name, "a step's name")), None
+    def _recall(self, step: "_Step") -> Op[str | None]:
+        """Its stored result. Without one, the step has begun."""
+        journal = self._journal()
         self._pass_gate()
-        if self.attempt > 1 and (stored := (yield from _surely("read_step", self.id, key))):
-            return key, stored
-        self.kind.setting.before_step(self, name)
+        if self.attempt > 1 and (stored := (yield from _surely("read_step", self.id, step.key))):
+            return stored  # type: ignore[no-any-return]
+        # The handler has swallowed a wait, and would act on an answer that it does not have.
+        if journal.suspended:
+            raise journal.suspended
+        self.kind.setting.before_step(self, step.name)
         # A job without retries may not be started twice, so it keeps its slot to the end.
         if self.kind.setting.draining and self.kind.task.spec.retries:
-            raise self._suspend(None, None)
+            raise journal.suspend(None, None)
         self._pass_gate()
-        return key, None
+        step.begin()
+        return None
 
-    def _save(self, key: str, value: object) -> Op[str]:
+    def _save(self, step: "_Step", value: object) -> Op[str]:
+        if (wait := self._journal().suspended) and step.key in wait.inside:
+            raise wait
         try:
-            stored = codec.dump(value, f'the result of step "{key}"')
+            stored = exact.dump(value, step.hint, f'the result of step "{step.key}"')
         except UsageError as error:
             raise GiveUp(str(error)) from None  # A retry would do the step again.
-        yield from _surely("save_step", *self.identity(), key, stored)
+        yield from _surely("save_step", *self.identity(), step.key, stored)
         return stored
+
+    def already_enqueued(
+        self, task: str, scopes: list[str], lines: list[str]
+    ) -> Op[list[int | None]]:
+        return self._journal().already_enqueued(self.id, task, scopes, lines)
 
     def _sleep(self, duration: Duration) -> Op[None]:
         """Give up the slot, and go on after this long."""
@@ -205,16 +195,14 @@ class CurrentJob(Permit):
         """Give up the slot until every job that this one enqueued has ended, and return them."""
         if not (ids := (yield from self._wait("children", "", timeout))):
             raise TimedOut("the job's children did not end in time")
-        return [Job(id, self.database, _no_hint) for id in codec.load(ids)]
+        return [Job(id, self.database) for id in codec.load(ids)]
 
     def _approve(
         self, name: str, details: object = None, timeout: Duration | None = None
     ) -> Op[Approval]:
         """Give up the slot until a person has answered. With no answer in time, it is no."""
         name = fold(checked_name(name, "an approval's name"))
-        asked = codec.dump(details, f'the details of approval "{name}"')
-        # In one order, so that equal details have one digest however they were built.
-        asked = codec.dump(msgspec.to_builtins(codec.parse(asked), order="sorted"), name)
+        asked = codec.dump_sorted(details, f'the details of approval "{name}"')
         answer = codec.load((yield from self._wait("approval", name, timeout, asked)))
         return Approval(**answer, job=self.id, name=name, details=details)
 
@@ -236,21 +224,21 @@ class CurrentJob(Permit):
         what = f"{kind} {subject}".strip()
         patience = None if timeout is None else seconds(timeout, "timeout")
         self._pass_gate()
-        arguments = (self._key(f"({what})"), kind, subject, patience, asked)
+        journal = self._journal()
+        arguments = (journal.key(f"({what})"), kind, subject, patience, asked)
         reply = yield from _surely("wait", *self.identity(), *arguments)
         waited = msgspec.json.decode(reply, type=Waited)
-        if waited.result is None:
-            raise self._suspend(what, waited.until)
-        return waited.result
-
-    def _suspend(self, what: str | None, until: datetime | None) -> Suspended:
-        """It is remembered, as the handler may swallow it. Parallel branches add theirs."""
-        journal = self._journal()
-        if other := journal.suspended:
-            what = what and other.waiting_for and f"{other.waiting_for}, {what}"
-            until = min(filter(None, (until, other.until)), default=None)
-        journal.suspended = Suspended(what, until)
-        return journal.suspended
+        if waited.result is not None:
+            return waited.result
+        # Parallel branches go as far as they can first: what is waited for may depend on them.
+        journal.steps_busy -= (own := len(enclosing.get()))
+        try:
+            while journal.steps_busy > 0 and not (self.revoked or journal.over):
+                if not (yield from _let_others_run()):
+                    break
+        finally:
+            journal.steps_busy += own
+        raise journal.suspend(what, waited.until)
 
     def _pass_gate(self) -> None:
         self.check()
@@ -258,16 +246,6 @@ class CurrentJob(Permit):
             permit.check()
         if self._journal().over:
             raise Stopped(f"attempt {self.attempt} of job {self.id} is over")
-
-    def _key(self, name: str) -> str:
-        """A name that comes up again, as in a loop, is a new step each time."""
-        names = self._journal().names
-        key = name
-        while key in names:
-            names[name] += 1
-            key = f"{name} #{names[name]}"
-        names[key] = 1
-        return key
 
     def _journal(self) -> Journal:
         if self.journal is None:
@@ -279,20 +257,44 @@ class CurrentJob(Permit):
         return self.kind.setting.database
 
 
-class _Running:
-    """Counts a step as under way, so that its attempt does not end before it is stored."""
+class _Step:
+    """One step, from its look-up until it is stored."""
 
-    def __init__(self, job: CurrentJob, key: str) -> None:
+    def __init__(self, job: CurrentJob, name: str, function: Callable[..., Any]) -> None:
+        self.name = checked_name(name, "a step's name")
+        self.function = function
+        self.hint = function if isinstance(function, type) else codec.hint_of(function, "return")
+        self._job = job.id
         self._journal = job._journal()
-        self._span = traces.span(f"step {key}", job=job.id)
+        self.key = self._journal.key(self.name)
+        self._span: AbstractContextManager[Any] | None = None
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Self:
+        self._journal.steps_busy += 1
+        self._token = enclosing.set((*enclosing.get(), self.key))
+        return self
+
+    def begin(self) -> None:
+        """Its attempt will not end before it is stored."""
+        self._span = traces.span(f"step {self.key}", job=self._job)
         self._journal.steps_running += 1
         self._span.__enter__()
 
     def __exit__(self, *error: Any) -> None:
-        self._journal.steps_running -= 1
-        self._span.__exit__(*error)
+        self._journal.steps_busy -= 1
+        if self._span:
+            self._journal.steps_running -= 1
+            self._span.__exit__(*error)
+        enclosing.reset(self._token)
+
+
+def _let_others_run() -> Op[bool]:
+    """False if none could, because this call is blocking their event loop."""
+    ran: list[bool] = []
+    if loop := asyncio._get_running_loop():
+        loop.call_soon(ran.append, True)
+    yield Pause(0.005)
+    return bool(ran or not loop)
 
 
 def _surely(function: str, *arguments: object) -> Op[Any]:
@@ -302,14 +304,6 @@ def _surely(function: str, *arguments: object) -> Op[Any]:
             return (yield from refusable(call(function, *arguments)))
         except (Unreachable, Blind):
             yield Pause(0.2)
-
-
-def _returns(function: Callable[..., object]) -> object:
-    return function if isinstance(function, type) else codec.hint_of(function, "return")
-
-
-def _no_hint() -> object:
-    return Any
 
 
 def current_job() -> CurrentJob:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from datetime import datetime
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -17,6 +18,9 @@ from andon.queue import codec
 from andon.stop.clock import clock
 
 R = TypeVar("R")
+
+# Each app's tasks by name, for jobs that are known only by their id.
+signatures: WeakKeyDictionary[Database, dict[str, codec.Signature]] = WeakKeyDictionary()
 
 
 class JobState(StrEnum):
@@ -138,7 +142,7 @@ class Job(Generic[R]):
         self,
         id: int,
         database: Database,
-        hint: Callable[[], object],
+        hint: Callable[[], object] | None = None,
         record: JobRecord | None = None,
     ) -> None:
         self.id = id
@@ -189,7 +193,13 @@ class Job(Generic[R]):
         if ending.state is not JobState.DONE:
             reason = f": {ending.error}" if ending.error else ""
             raise JobFailed(f"job {self.id} is {ending.state}{reason}", self.id, ending.state)
-        return codec.load(ending.result, self._hint())  # type: ignore[no-any-return]
+        hint = self._hint() if self._hint else (yield from self._look_up_hint())
+        return codec.load(ending.result, hint)  # type: ignore[no-any-return]
+
+    def _look_up_hint(self) -> Op[object]:
+        record = self._record or (yield from read(self.id))
+        signature = signatures.get(self.database, {}).get(record.task)
+        return signature.returns if signature else Any
 
     def _refresh(self) -> Op[Self]:
         self._record = yield from read(self.id)

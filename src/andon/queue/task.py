@@ -20,7 +20,7 @@ from andon.db.ops import Op, Query
 from andon.errors import GiveUp, Retry, UsageError
 from andon.observe import traces
 from andon.queue.codec import Signature
-from andon.queue.job import Job
+from andon.queue.job import Job, signatures
 from andon.queue.schedules import Schedule
 from andon.stop import scopes as scope_names
 from andon.stop.permit import current
@@ -141,6 +141,7 @@ class Task(Generic[P, R]):
         self.signature = Signature(self.name, function)
         if cron is not None:
             self.signature.dump_one({}, ", which cron gives no arguments,")
+        signatures.setdefault(database, {})[self.name] = self.signature
         self._database = database
         self._retry_on = retry_on
         self._options = Options(self.spec.queue, self.spec.priority, self.spec.scopes)
@@ -242,7 +243,20 @@ def enqueue(task: str, lines: str, options: Options) -> Op[list[int]]:
         # Or its children would carry on its work after a resume.
         if refusal := permit.refusal:
             raise refusal
-        scopes, parent = scopes | permit.given, permit.identity()[0]
+        scopes, (parent, attempt) = scopes | permit.given, permit.identity()
+        if attempt and attempt > 1:
+            job: Any = permit.job
+            each = lines.split("\n")
+            known = yield from job.already_enqueued(task, sorted(scopes), each)
+            rest = "\n".join(line for line, id in zip(each, known, strict=True) if not id)
+            new = iter((yield from _store(task, rest, options, scopes, parent)) if rest else ())
+            return [id or next(new) for id in known]
+    return (yield from _store(task, lines, options, scopes, parent))
+
+
+def _store(
+    task: str, lines: str, options: Options, scopes: frozenset[str], parent: int | None
+) -> Op[list[int]]:
     with traces.span(f"enqueue {task}", kind="producer", task=task, queue=options.queue):
         where = (options.queue, sorted(scopes) or None, options.priority)
         when = (options.delay, options.run_at, options.unique, parent, traces.traceparent())

@@ -68,7 +68,8 @@ CREATE FUNCTION andon.wait(
 ) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     wait andon.steps;
-    fingerprint text := left(encode(sha256(convert_to(asked, 'UTF8')), 'hex'), 16);
+    -- The step is part of it, so one answer never serves for a second asking.
+    fingerprint text := left(encode(sha256(convert_to(step || E'\n' || asked, 'UTF8')), 'hex'), 16);
 BEGIN
     PERFORM andon._hold_attempt(job_id, its_attempt);
     step := step || coalesce(' ' || fingerprint, '');
@@ -83,11 +84,18 @@ BEGIN
             SELECT job, name, id FROM andon.signals WHERE job = job_id AND name = subject COLLATE "C"
             ORDER BY id LIMIT 1)
         RETURNING payload INTO wait.result;
-    ELSIF kind = 'children' AND NOT EXISTS (SELECT FROM andon.jobs WHERE parent = job_id) THEN
-        wait.result := to_json(ARRAY(SELECT id FROM andon.history WHERE parent = job_id ORDER BY id));
+    ELSIF kind = 'children' THEN
+        -- Only those from before it first got here, or a job that enqueues anew each time would never pass.
+        SELECT to_json(ARRAY(SELECT id FROM andon.history WHERE parent = job_id AND enqueued_at <= wait.at ORDER BY id))
+        INTO wait.result WHERE NOT EXISTS (SELECT FROM andon.jobs WHERE parent = job_id AND enqueued_at <= wait.at);
     ELSIF kind = 'approval' THEN
         -- If the details have changed, the old question is withdrawn.
-        DELETE FROM andon.approvals WHERE job = job_id AND name = subject AND digest <> fingerprint AND approved IS NULL;
+        WITH withdrawn AS (
+            DELETE FROM andon.steps
+            WHERE job = job_id AND left(name, -16) = left(step, -16) AND name <> step AND result IS NULL
+            RETURNING right(name, 16) AS digest
+        )
+        DELETE FROM andon.approvals WHERE job = job_id AND digest IN (SELECT digest FROM withdrawn) AND approved IS NULL;
         INSERT INTO andon.approvals (job, name, digest, details, expires_at)
         VALUES (job_id, subject, fingerprint, asked, coalesce(wait.until, 'infinity')) ON CONFLICT DO NOTHING;
         UPDATE andon.approvals SET approved = false, reason = 'timed out', answered_at = clock_timestamp()
@@ -104,6 +112,24 @@ BEGIN
     RETURN json_build_object('result', wait.result, 'until', wait.until);
 END $$;
 SELECT andon._expose('andon.wait', 'worker');
+
+-- The waits that a job has reached, the first of them last, and what it enqueued before the latest.
+CREATE FUNCTION andon.read_children(job_id bigint) RETURNS json LANGUAGE sql STABLE AS $$
+    WITH waits AS (
+        SELECT regexp_replace(name, ' [0-9a-f]{16}$', '') AS name, at FROM andon.steps
+        WHERE job = job_id AND name ~ '(^| > )[(](sleep|signal|children|approval)[ )]'
+    )
+    SELECT json_build_object('waits', ARRAY(SELECT name FROM waits ORDER BY at DESC), 'children', ARRAY(
+        SELECT json_build_array(id, task, scopes, encode(sha256(convert_to(arguments, 'UTF8')), 'hex'))
+        FROM (
+            SELECT id, task, scopes, arguments, enqueued_at FROM andon.jobs WHERE parent = job_id
+            UNION ALL
+            SELECT id, task, scopes, arguments, enqueued_at FROM andon.history WHERE parent = job_id
+        ) AS child
+        WHERE enqueued_at <= (SELECT max(at) FROM waits) ORDER BY id))
+$$;
+-- It is asked on the connection that the job enqueues on, which may be a producer's.
+SELECT andon._expose('andon.read_children', 'producer worker operator');
 
 -- A signal is kept until the job waits for it. `payload` is JSON.
 CREATE FUNCTION andon.signal_text(job_id bigint, signal text, payload text) RETURNS void LANGUAGE plpgsql AS $$
