@@ -13,6 +13,7 @@ BEGIN
     ELSIF current_setting('transaction_isolation') NOT IN ('read committed', 'read uncommitted') THEN
         PERFORM andon._refuse('a fence cannot hold at ' || upper(current_setting('transaction_isolation'))
             || ', where it would read old stops. Use READ COMMITTED');
+    -- SQL cannot ask whether it is in a transaction block. This knows only the simple protocol's.
     ELSIF statement_timestamp() = transaction_timestamp()
         AND current_query() ~* '^\s*select\s+(\*\s+from\s+)?andon\.fence\s*\([^;]*\)[\s;]*$' THEN
         PERFORM andon._refuse('a fence ends with its transaction, so it cannot hold in autocommit. BEGIN first');
