@@ -1,6 +1,6 @@
 """Andon's own connections: autocommit, with deadlines, and tied to no thread or event loop.
 
-Statements go straight to libpq, unnamed, so they also work through a transaction-mode pooler.
+Statements go straight to libpq. They are prepared only where no pooler is in between.
 """
 
 import contextlib
@@ -8,13 +8,14 @@ import os
 import select
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import psycopg
 from psycopg import pq
 from psycopg.adapt import PyFormat, Transformer
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq.abc import PGresult
 from psycopg.types.string import TextLoader
 
 from andon.db.failures import translate
@@ -24,6 +25,7 @@ from andon.errors import DatabaseError, SetupError, Unreachable
 
 SCHEMA_VERSION = 1
 REPLICATION_SECONDS = 2.0
+MAX_PREPARED = 100
 
 # Without these, a connection to a host that vanished waits for hours.
 DEFAULT_OPTIONS = {
@@ -43,7 +45,7 @@ LOGIN_ADVICE = {
 }
 
 GREETING = """
-SELECT pg_is_in_recovery(), to_regnamespace('andon') IS NOT NULL,
+SELECT pg_backend_pid(), pg_is_in_recovery(), to_regnamespace('andon') IS NOT NULL,
        set_config('client_connection_check_interval', '1s', false)
 """
 
@@ -89,6 +91,8 @@ class Connection:
         self._adapter = Transformer(self._owner)
         self._poll = select.poll()
         self.socket = self._wire.socket
+        self._prepared: dict[object, bytes] = {}
+        self._most_prepared = 0
         try:
             self._greet(url)
         except BaseException:
@@ -96,7 +100,7 @@ class Connection:
             raise
 
     def _greet(self, url: str) -> None:
-        standby, installed, _ = self.fetch(Query(GREETING), 10)[0]
+        pid, standby, installed, _ = self.fetch(Query(GREETING), 10)[0]
         if standby:
             raise standby_error(url)
         if not installed:
@@ -119,6 +123,9 @@ class Connection:
                 f"{describe(url)} has version {version} of schema andon, and this Andon needs "
                 f"version {SCHEMA_VERSION}. {step}."
             )
+        # A pooler makes up the process id that it gives its clients.
+        if pid == self._wire.backend_pid:
+            self._most_prepared = MAX_PREPARED
 
     @property
     def closed(self) -> bool:
@@ -186,9 +193,29 @@ class Connection:
             values = adapter.dump_sequence(query.params, [PyFormat.AUTO] * len(query.params))
         except (psycopg.Error, UnicodeError) as error:
             raise DatabaseError(f"PostgreSQL cannot store this text: {error}", "22023") from None
-        results = []
+        sql, key = query.sql.encode(), (query.sql, adapter.types)
+        name = self._prepared.get(key)
+        if not name and values and len(self._prepared) < self._most_prepared:
+            name = b"andon_%d" % len(self._prepared)
+            yield from self._request(wire.send_prepare, name, sql, adapter.types)
+            self._prepared[key] = name
+        if name:
+            result = yield from self._request(
+                wire.send_query_prepared, name, values, adapter.formats
+            )
+        else:
+            described = (values, adapter.types, adapter.formats)
+            result = yield from self._request(wire.send_query_params, sql, *described)
+        # A wait for the standbys that somebody cancels reports success, with only a warning.
+        if isinstance(query, Replicated) and "WARNING" in self._notices:
+            raise DatabaseError("the wait for a synchronous standby was cancelled", "57014")
+        adapter.set_pgresult(result)
+        return adapter.load_rows(0, result.ntuples, tuple)
+
+    def _request(self, send: Callable[..., None], *what: object) -> Generator[int, None, PGresult]:
+        wire, results = self._wire, []
         try:
-            wire.send_query_params(query.sql.encode(), values, adapter.types, adapter.formats)
+            send(*what)
             while wire.flush():
                 yield select.POLLIN | select.POLLOUT
                 wire.consume_input()
@@ -213,11 +240,7 @@ class Connection:
                 if isinstance(failure, Unreachable):
                     self.close()
                 raise failure
-        # A wait for the standbys that somebody cancels reports success, with only a warning.
-        if isinstance(query, Replicated) and "WARNING" in self._notices:
-            raise DatabaseError("the wait for a synchronous standby was cancelled", "57014")
-        adapter.set_pgresult(results[-1])
-        return adapter.load_rows(0, results[-1].ntuples, tuple)
+        return results[-1]
 
     def _give_up(self, timeout: float | None) -> Unreachable:
         # A commit that waits for an absent standby would keep its connection slot for ever.

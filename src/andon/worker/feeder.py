@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from andon.db.calls import as_json, call, call_json
 from andon.db.ops import Op
+from andon.errors import AndonError
 from andon.queue.claim import Claimed, Claimer
 from andon.queue.lookout import StallWatch, prove_sight
 from andon.queue.task import TaskSpec
@@ -58,10 +59,12 @@ class Feeder:
         self.sweep = Chore(self._sweep, 1.0)
         self.reconcile = Chore(self._reconcile, NEVER)
         self.chores = [self.reconcile, self.sight, self.sweep, self.claim, self.residue]
+        # This one has a connection to itself, which only a very busy worker ever opens.
+        self.offload = Chore(self._offload, NEVER)
         self.hurry_renewal: Callable[[], None] = lambda: None
         self._registered = self._in_step = False
         self._poll = FIRST_POLL
-        self._fed_at = 0.0
+        self._fed_at = self._alone_until = 0.0
         self._rewind_at = self._claim_seconds = self._recheck = self._looked_at = 0.0
 
     def see(self, view: View) -> None:
@@ -103,7 +106,9 @@ class Feeder:
         want = self._want() if clock() < self.freeze_at else 0
         if want and not self._registered:
             yield from self._register()
-        if not (want or self._ledger):
+        if want and clock() >= self._alone_until and self._ledger.set_aside():
+            self.offload.hurry()
+        if not (want or self._ledger.has_offer):
             return
         view, started = self.view, clock()
         if started >= self._rewind_at:
@@ -122,7 +127,19 @@ class Feeder:
             self.hurry_renewal()
         if want:
             self._plan(claimed, want, from_the_top)
-        if self._ledger:
+        if self._ledger.has_offer:
+            self.claim.hurry()
+
+    def _offload(self) -> Op[None]:
+        """Store a large batch while the next is being claimed. One server process has one core."""
+        if self._ledger.aside:
+            try:
+                yield from self._claimer.exchange(self._ledger.aside, [], 0, None)
+                self._ledger.aside.clear()
+            except AndonError:
+                self._ledger.take_back()
+                self._alone_until = clock() + 60
+            # Under a limit, these have only now made room.
             self.claim.hurry()
 
     def _plan(self, claimed: Claimed, want: int, from_the_top: bool) -> None:

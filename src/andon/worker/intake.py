@@ -31,9 +31,11 @@ class Chore:
     # However slow the database gets, it takes at most this share of the connection's time.
     share: float = 0.1
     _not_before: float = 0.0
+    _wake: Callable[[], object] = bool
 
     def hurry(self, delay: float = 0.0) -> None:
         self.due = min(self.due, max(clock() + delay, self._not_before))
+        self._wake()
 
 
 class Intake:
@@ -41,12 +43,14 @@ class Intake:
         self,
         url: str,
         chores: Sequence[Chore],
-        on_notification: Callable[[str], None],
+        on_notification: Callable[[str], None] | None,
         on_loss: Callable[[], None],
     ) -> None:
         """`on_loss` is called when a statement may or may not have run."""
         self._url = url
         self._chores = chores
+        for chore in chores:
+            chore._wake = self._wake
         self._on_notification = on_notification
         self._on_loss = on_loss
         self._connection: Connection | None = None
@@ -54,7 +58,7 @@ class Intake:
         self._refusal, self._refused_until = AndonError(), 0.0
         self._waker: asyncio.Future[None] | None = None
 
-    def wake(self) -> None:
+    def _wake(self) -> None:
         if self._waker and not self._waker.done():
             self._waker.set_result(None)
 
@@ -109,7 +113,8 @@ class Intake:
             raise self._refusal.with_traceback(None)
         try:
             connection = await asyncio.to_thread(Connection, self._url, connect_timeout=2)
-            await connection.afetch(Query("LISTEN andon_jobs"), PATIENCE)
+            if self._on_notification:
+                await connection.afetch(Query("LISTEN andon_jobs"), PATIENCE)
         except AndonError as error:
             self._refusal, self._refused_until = error, clock() + RETRY_SECONDS / 2
             raise
@@ -119,7 +124,8 @@ class Intake:
         if self._connection and not self._connection.closed:
             try:
                 for payload in set(self._connection.notifications()):
-                    self._on_notification(payload)
+                    if self._on_notification:
+                        self._on_notification(payload)
             except Unreachable:
                 self._on_loss()
 
@@ -129,9 +135,9 @@ class Intake:
         connected = self._connection and not self._connection.closed
         socket = self._connection.socket if self._connection and connected else None
         # uvloop rounds to milliseconds, and a timer that fired early would spin.
-        timer = loop.call_later(min(delay, 1) + 0.0005, self.wake)
+        timer = loop.call_later(min(delay, 1) + 0.0005, self._wake)
         if socket is not None:
-            loop.add_reader(socket, self.wake)
+            loop.add_reader(socket, self._wake)
         try:
             await self._waker
         finally:

@@ -12,6 +12,7 @@ from andon.stop.clock import clock
 from andon.worker.messages import Ending
 
 MAX_OUTCOMES = 1000
+LARGE_BATCH = 200
 
 
 @dataclass(eq=False, slots=True)
@@ -42,12 +43,29 @@ class Ledger:
         self._done: deque[Done] = deque()
         self._outcomes: list[Outcome] = []
         self._offered = (0, 0)
+        # A large batch that is being stored on a connection of its own.
+        self.aside: list[Done] = []
         # Totals since the start: by queue, task and outcome, and by queue and task.
         self.finished: Counter[tuple[str, str, str]] = Counter()
         self.seconds: defaultdict[tuple[str, str], float] = defaultdict(float)
 
     def __bool__(self) -> bool:
+        return bool(self._done or self._outcomes or self.aside)
+
+    @property
+    def has_offer(self) -> bool:
         return bool(self._done or self._outcomes)
+
+    def set_aside(self) -> bool:
+        """Call it between exchanges. True if there was a batch worth a second connection."""
+        if self.aside or not self._done or len(self._done[0].ids) < LARGE_BATCH:
+            return False
+        self.aside.append(self._done.popleft())
+        return True
+
+    def take_back(self) -> None:
+        self._done.extend(self.aside)
+        self.aside.clear()
 
     def offer(self) -> tuple[list[Done], list[Outcome]]:
         """The next exchange's share. It is offered again until `stored` is called."""
@@ -66,7 +84,8 @@ class Ledger:
         del self._outcomes[: self._offered[1]]
 
     def ids(self) -> set[int]:
-        return {id for each in self._done for id in each.ids} | {each.id for each in self._outcomes}
+        done = {id for each in (*self._done, *self.aside) for id in each.ids}
+        return done | {each.id for each in self._outcomes}
 
     def stops(self) -> set[int | None]:
         """The stops whose interrupted jobs the database still shows as running."""

@@ -132,7 +132,10 @@ class Supervisor:
             bool(settings.http),
         )
         chores = [*feeder.chores, *upkeep.chores]
-        self._intake = Intake(self._url, chores, self._on_notification, feeder.doubt)
+        self._intakes = [
+            Intake(self._url, chores, self._on_notification, feeder.doubt),
+            Intake(self._url, [feeder.offload], None, lambda: None),
+        ]
         self._lamp = Lamp(feeder, crew, ledger, chores, self._alerts)
         self._gate = LeasedGate(me.lease, clock)
         self._keeper = Keeper(self._url, me, self._gate, self, self._alerts, upkeep.note_silence)
@@ -142,7 +145,7 @@ class Supervisor:
             for queue in queues
             for scope in task.carries(queue, ())
         } - {ALL}
-        crew.on_change, crew.on_clear = self._on_change, self._keeper.hurry
+        crew.on_change, crew.on_clear = feeder.claim.hurry, self._keeper.hurry
         crew.on_scopes = self._keeper.note_scopes
         feeder.hurry_renewal = self._keeper.hurry
         self._failure: BaseException | None = None
@@ -169,13 +172,15 @@ class Supervisor:
             self._enforcer.freeze()
             self._keeper.note_scopes(self._carried)
             self._keeper.thread.start()
-            intake = asyncio.create_task(self._intake.run())
-            intake.add_done_callback(self._on_intake_end)
+            intakes = [asyncio.create_task(intake.run()) for intake in self._intakes]
+            for intake in intakes:
+                intake.add_done_callback(self._on_intake_end)
             try:
                 await self._until(lambda: self._drain_until is not None)
                 await self._shut_down()
             finally:
-                intake.cancel()
+                for intake in intakes:
+                    intake.cancel()
                 await asyncio.to_thread(self._keeper.close, lambda: not self._crew.runners)
                 self._alerts.close()
         if self._failure:
@@ -221,7 +226,6 @@ class Supervisor:
         await self._until(lambda: not crew.runners, 15)
         await self._until(lambda: not self._ledger, FLUSH_SECONDS)
         self._upkeep.check_in.hurry()
-        self._intake.wake()
         await self._until(lambda: self._upkeep.counted or self._upkeep.check_in.trouble, 1)
 
     def _drain(self) -> None:
@@ -257,10 +261,6 @@ class Supervisor:
         event("worker_failed", context["message"], logging.CRITICAL, exc_info=error)
         self._fail(error)
 
-    def _on_change(self) -> None:
-        self._feeder.claim.hurry()
-        self._intake.wake()
-
     def _on_notification(self, queue: str) -> None:
         if not queue:
             self._upkeep.check_in.hurry()
@@ -275,7 +275,6 @@ class Supervisor:
         else:
             self._enforcer.freeze()
             self._feeder.reconcile.hurry()
-            self._intake.wake()
 
     def granted(self, news: Sequence[Stop]) -> None:
         self._mirror.publish(self._gate)
@@ -294,7 +293,6 @@ class Supervisor:
             feeder.see(view)
         if self._crew.frozen_since is not None:
             feeder.reconcile.hurry()
-        self._intake.wake()
 
     def condition(self, stops: Sequence[Stop]) -> Condition:
         """Answered on the event loop. If that is stuck nothing is renewed, and the work freezes."""
