@@ -1,0 +1,89 @@
+"""Calls that involve a thread, which can be neither cancelled nor woken."""
+
+import asyncio
+import contextvars
+import inspect
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from andon.errors import Stopped
+from andon.integrations.core import Call
+
+T = TypeVar("T")
+
+
+async def outlasting(call: Call, work: Callable[[], Awaitable[T]]) -> T:
+    """Make a call whose work only waits for a thread.
+
+    Cancelling would not end the thread, only hide it from the receipt. So the call has a task of
+    its own, which a stop does not cancel.
+    """
+
+    async def held() -> T:
+        async with call as permit:
+            call.spare_task()
+            permit.on_stop(lambda: _withdraw(task))
+            try:
+                return await work()
+            except asyncio.CancelledError:
+                call.run.raise_if_hit()
+                raise
+
+    task = asyncio.create_task(held())
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        if call not in call.run.calls:
+            task.cancel()
+        elif call.permit.revoked:
+            # Or else the loop may close now, and cancel the task after all.
+            await asyncio.wait([task])
+        else:
+            call.abandoned = True
+            _withdraw(task)
+        raise
+
+
+def _withdraw(waiting: Any) -> None:
+    """Take a task's work back from a busy thread pool, if no thread has started on it yet.
+
+    asyncio's own way is to cancel the task, which does not tell whether it came too late.
+    """
+    while isinstance(waiting, asyncio.Task):
+        waiting = getattr(waiting, "_fut_waiter", None)
+    for child in getattr(waiting, "_children", ()):
+        _withdraw(child)
+    for callback, _ in getattr(waiting, "_callbacks", None) or ():
+        if inspect.isfunction(callback):
+            for value in inspect.getclosurevars(callback).nonlocals.values():
+                if isinstance(value, Future):
+                    value.cancel()
+
+
+def aside(call: Call, work: Callable[[], T]) -> T:
+    """Make a call that may stall on a thread of its own, so that the run can end without it."""
+    outcome, over = Future[T](), threading.Event()
+
+    def make() -> None:
+        try:
+            with call as permit:
+                permit.on_stop(over.set)
+                result = work()
+            outcome.set_result(result)
+        except BaseException as error:
+            outcome.set_exception(error)
+        over.set()
+
+    context = contextvars.copy_context()
+    threading.Thread(target=context.run, args=[make], name="andon-call", daemon=True).start()
+    try:
+        over.wait()
+    except BaseException as error:
+        call.run.end(error if isinstance(error, Stopped) else Stopped("the run was interrupted"))
+        raise
+    if not outcome.done():
+        call.run.raise_if_hit()
+    return outcome.result()
