@@ -164,6 +164,10 @@ def pending_approvals(job: int | None = None, oldest: int = 200) -> Op[list[Appr
     return [approval.parsed() for approval in pending]
 
 
+def count_approvals(most: int) -> Op[int]:
+    return call("count_approvals", most)
+
+
 def set_limit(scope: str, concurrency: int | None, rate: str | None) -> Op[None]:
     if concurrency is not None:
         whole_number(concurrency, "a concurrency", 0, MAX_LIMIT)

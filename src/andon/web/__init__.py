@@ -1,1 +1,15 @@
 """The board."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
+    from andon.app import App
+
+
+def board(app: "App") -> "ASGIApp":
+    """The board of an app's database, to serve or to mount at any path. It needs extra `web`."""
+    from andon.web.routes import application
+
+    return application(app)

@@ -1,0 +1,187 @@
+"""Who is asking, whether they may, and what they are told when something goes wrong."""
+
+import asyncio
+import hmac
+import re
+from collections.abc import Awaitable, Callable
+from typing import Literal
+from urllib.parse import parse_qsl
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
+
+from andon.errors import AndonError, Blind, NotFound, UsageError
+from andon.observe.text import printable
+from andon.web import render, tokens
+from andon.web.site import PAGE_SECONDS, Site, Visit, json_response, within
+from andon.web.tokens import Visitor
+
+Need = Literal["nothing", "token", "view", "stop", "operate"]
+Handler = Callable[[Visit], Awaitable[Response]]
+
+MAX_BODY = 256 * 1024
+COOKIE_SECONDS = 30 * 86400
+
+HEADERS = {
+    "Content-Security-Policy": render.POLICY,
+    "Cache-Control": "no-store",
+    # Not no-referrer, under which browsers send "Origin: null" with the board's own forms.
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "X-Frame-Options": "DENY",
+}
+
+
+class Refusal(AndonError):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Door:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        # Tokens that were good when last checked. While no check is possible, their holders may be
+        # told why, and nothing more.
+        self._familiar: set[str] = set()
+
+    def endpoint(
+        self, handler: Handler, need: Need, api: bool
+    ) -> Callable[[Request], Awaitable[Response]]:
+        async def serve(request: Request) -> Response:
+            visit = Visit(self._site, request)
+            try:
+                response = await self._admit(visit, handler, need, api)
+            except AndonError as error:
+                response = self._explain(visit, error, api)
+            response.headers.update(HEADERS)
+            return response
+
+        return serve
+
+    async def _admit(self, visit: Visit, handler: Handler, need: Need, api: bool) -> Response:
+        request = visit.request
+        posted = request.method == "POST"
+        scheme, _, bearer = request.headers.get("authorization", "").strip().partition(" ")
+        bearer = bearer.strip() if scheme.lower() == "bearer" else ""
+        if posted and not bearer and not api and _from_elsewhere(request):
+            raise Refusal(403, "this form was sent from another site.")
+        if need == "nothing":
+            visit.values |= dict(parse_qsl((await _body(request)).decode(errors="replace")))
+            return await handler(visit)
+        if not (api or posted) and "token" in visit.values:
+            return await sign_in(visit)
+
+        # The API takes no cookie, so no other site can have a browser call it.
+        visit.secret = bearer or ("" if api else request.cookies.get(visit.cookie, ""))
+        if not (visitor := await _check(visit)):
+            self._familiar.discard(tokens.digest(visit.secret))
+            raise Refusal(401, "this token is unknown, revoked or expired." * bool(visit.secret))
+        self._familiar.add(tokens.digest(visit.secret))
+        visit.visitor = visitor
+        _permit(visitor, need)
+        if posted:
+            body = await _body(request)
+            visit.values |= _object(body) if api else dict(parse_qsl(body.decode(errors="replace")))
+            if not bearer and not hmac.compare_digest(visit["csrf"].encode(), visit.csrf.encode()):
+                raise Refusal(403, "this form is out of date. Load its page again.")
+        return await handler(visit)
+
+    def _explain(self, visit: Visit, error: AndonError, api: bool) -> Response:
+        statuses = {UsageError: 400, NotFound: 404}
+        status = error.status if isinstance(error, Refusal) else statuses.get(type(error), 503)
+        if status == 503 and tokens.digest(visit.secret) not in self._familiar:
+            error = Refusal(503, "the board cannot check tokens now. Run `andon status`.")
+        message = printable(str(error), keep="\n")
+        if api:
+            response = json_response({"error": message or "give a bearer token."}, status)
+        elif visit.polling:
+            signed_out = "You are signed out. Load this page again."
+            response = PlainTextResponse(signed_out if status == 401 else message, status)
+        elif status == 401:
+            here = visit.request.url
+            asked = f"{here.path}?{here.query}".rstrip("?") if visit.request.method == "GET" else ""
+            onward = visit["next"] if "token" in visit.values else asked
+            response = visit.page("sign_in.html", status, message=message, onward=onward)
+        else:
+            blind = error if isinstance(error, Blind) else None
+            response = visit.page("error.html", status, status=status, message=message, blind=blind)
+        if status == 401:
+            response.headers["WWW-Authenticate"] = "Bearer"
+        return response
+
+
+async def _check(visit: Visit) -> Visitor | None:
+    if not visit.secret:
+        return None
+    return await within(PAGE_SECONDS, visit.site.app.database.urgent, tokens.check(visit.secret))
+
+
+def _permit(visitor: Visitor, need: Need) -> None:
+    allowed = {"view": visitor.views, "stop": visitor.stops, "operate": visitor.operates}
+    if allowed.get(need, True):
+        return
+    if need != "view" and not visitor.writable:
+        raise Refusal(403, "this board is read-only: its database role is a viewer.")
+    raise Refusal(403, f"this token can {visitor.can}, and that needs one that can {need}.")
+
+
+def _from_elsewhere(request: Request) -> bool:
+    if site := request.headers.get("sec-fetch-site"):
+        return site not in ("same-origin", "none")
+    origin = request.headers.get("origin")
+    hosts = (request.headers.get("host"), request.headers.get("x-forwarded-host"))
+    return origin is not None and origin.partition("://")[2] not in hosts
+
+
+async def _body(request: Request) -> bytes:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(PAGE_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY:
+                    raise Refusal(413, f"a request holds at most {MAX_BODY // 1024} KiB.")
+    except (ClientDisconnect, TimeoutError):
+        raise Refusal(408, "the request did not arrive whole.") from None
+    return bytes(body)
+
+
+def _object(body: bytes) -> dict[str, object]:
+    try:
+        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, object])
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        example = '{"scope": "agent:aria", "reason": "looping"}'
+        raise UsageError(f"the body must be JSON, such as {example}: {error}.") from None
+
+
+async def sign_in(visit: Visit) -> Response:
+    """From the form or from a link. Either way the token leaves the address bar at once."""
+    visit.values.setdefault("token", "")
+    # People paste the whole link into the form.
+    visit.secret = visit["token"].rpartition("token=")[2]
+    if not await _check(visit):
+        raise Refusal(401, "this token is unknown, revoked or expired.")
+    onward = visit["next"]
+    if not re.fullmatch(re.escape(visit.root) + r"/(?![/\\])[!-~]*", onward):
+        onward = visit.url("/")
+    response = RedirectResponse(onward, 303)
+    scheme = visit.request.headers.get("origin", "").partition(":")[0]
+    # Lax, not Strict: a link in an alert must open the page, and no GET changes anything.
+    response.set_cookie(
+        visit.cookie,
+        visit.secret,
+        COOKIE_SECONDS,
+        path=visit.root or "/",
+        secure="https" in (scheme, visit.request.url.scheme),
+        httponly=True,
+        samesite="lax",
+    )
+    return response
+
+
+async def sign_out(visit: Visit) -> Response:
+    response = visit.redirect("/")
+    response.delete_cookie(visit.cookie, path=visit.root or "/")
+    return response

@@ -1,0 +1,73 @@
+"""Observers that outlive a request. Only one that watches for a whole lease can establish expiry."""
+
+import asyncio
+import contextlib
+
+from andon.app import App
+from andon.errors import AndonError, Unreachable
+from andon.stop.receipt import Receipt, ReceiptState
+
+# Above the longest lease.
+WATCH_SECONDS = 90.0
+FIRST_LOOK_SECONDS = 10.0
+REMEMBERED = 100
+
+
+class Observation:
+    """One run of `app.areceipt`, and the latest that it has found."""
+
+    def __init__(self, app: App, epoch: int, earlier: Receipt | None) -> None:
+        self.receipt: Receipt | None = None
+        self.error: AndonError | None = None
+        self.reported = asyncio.Event()
+        self._earlier = earlier
+        self.task = asyncio.create_task(self._follow(app, epoch))
+
+    async def _follow(self, app: App, epoch: int) -> None:
+        try:
+            self.receipt = await app.areceipt(epoch, timeout=WATCH_SECONDS, on_change=self._note)
+        except AndonError as error:
+            self.error = error
+        finally:
+            self.reported.set()
+
+    def _note(self, receipt: Receipt) -> None:
+        # A final one does not yet say whether anything carries the scope: a typo would look quiet.
+        if receipt.final:
+            return
+        # A viewer's role cannot store what it established, so each observation begins anew.
+        earlier = self._earlier
+        if earlier and earlier.recorded_at == receipt.recorded_at:
+            receipt = earlier if receipt.state is ReceiptState.RECORDED else receipt
+        self.receipt = receipt
+        self.reported.set()
+
+
+class Observers:
+    def __init__(self, app: App) -> None:
+        self._app = app
+        self._observations: dict[int, Observation] = {}
+
+    def watch(self, epoch: int) -> Observation:
+        """Join the stop's observation, or begin one. A final receipt is always read afresh."""
+        last = self._observations.get(epoch)
+        if last and not last.task.done():
+            return last
+        if len(self._observations) > REMEMBERED:
+            self._observations = {
+                key: each for key, each in self._observations.items() if not each.task.done()
+            }
+        earlier = last.receipt if last and last.receipt and last.receipt.final else None
+        self._observations[epoch] = Observation(self._app, epoch, earlier)
+        return self._observations[epoch]
+
+    async def receipt(self, epoch: int, patience: float = 0) -> Receipt:
+        """How the stop stands, after waiting up to `patience` for it to be final."""
+        observation = self.watch(epoch)
+        if patience:
+            await asyncio.wait([observation.task], timeout=patience)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(observation.reported.wait(), FIRST_LOOK_SECONDS)
+        if observation.error or not observation.receipt:
+            raise observation.error or Unreachable("the database gave no receipt in time")
+        return observation.receipt

@@ -1,0 +1,110 @@
+"""The first page: lamps, queues, stops in force, and whatever needs a person."""
+
+from dataclasses import dataclass, field
+
+from starlette.responses import Response
+
+from andon.errors import AndonError
+from andon.queue import manage, words
+from andon.queue.manage import Span
+from andon.status import HEALTHY, Problem, Status, read_status
+from andon.stop import status as stop_status
+from andon.stop.status import Executor
+from andon.web.site import Site, Visit
+
+STEP_SECONDS = 30
+SPANS = 60
+MOST_APPROVALS = 100
+
+
+@dataclass
+class Chart:
+    """Attempts that ended in each span, the oldest first."""
+
+    done: list[int] = field(default_factory=lambda: [0] * SPANS)
+    failed: list[int] = field(default_factory=lambda: [0] * SPANS)
+
+    @property
+    def peak(self) -> int:
+        return max(1, *map(sum, zip(self.done, self.failed, strict=True)))
+
+
+async def show(visit: Visit) -> Response:
+    if not visit.visitor.views:
+        return visit.redirect("/stop")
+    site = visit.site
+    status, complete = await _status(site)
+    spans = await site.extra(manage.throughput(STEP_SECONDS, SPANS)) if complete else []
+    pending = await site.extra(manage.count_approvals(MOST_APPROVALS)) if complete else 0
+    tone, headline = _headline(status)
+    return visit.page(
+        "overview.html",
+        status=status,
+        complete=complete,
+        tone=tone,
+        headline=headline,
+        problems=_grouped(status.problems),
+        zones=_zones(status.executors),
+        charts={} if isinstance(spans, AndonError) else _charts(spans),
+        minutes=STEP_SECONDS * SPANS // 60,
+        pending=0 if isinstance(pending, AndonError) else pending,
+        most_approvals=MOST_APPROVALS,
+    )
+
+
+async def _status(site: Site) -> tuple[Status, bool]:
+    """And whether it covers the queues. Without them, the lamps and stops still show."""
+    address = site.app.database.address
+    status = await site.extra(read_status(address))
+    if not isinstance(status, AndonError):
+        return status, bool(status.queues) or not status.problems
+    stops = await site.stops(stop_status.read())
+    problems = [Problem("unproven", "the board cannot read the jobs", str(status))]
+    problems += [
+        Problem(each.state, f"{each.name} is {each.state.replace('_', ' ')}", each.cause, each.fix)
+        for each in stops.executors
+        if each.state not in HEALTHY
+    ]
+    return Status(address, stops.epoch, stops.stops, stops.executors, [], problems), False
+
+
+def _headline(status: Status) -> tuple[str, str]:
+    """Green needs an executor that has proved itself. An empty board is no good news."""
+    if problems := status.problems:
+        tone = "bad" if any(each.kind in ("blind", "cut_off") for each in problems) else "warn"
+        return (
+            tone,
+            f"{words.count(len(problems), 'thing')} need{'s' * (len(problems) == 1)} a person",
+        )
+    if len(stopped := {stop.scope for stop in status.stops}) > 1:
+        return "held", f"Stops are in force on {len(stopped)} scopes"
+    if stopped:
+        return "held", f"A stop is in force on {stopped.pop()}"
+    if not status.executors:
+        return "off", "No executor is running"
+    return "good", "All is well"
+
+
+def _grouped(problems: list[Problem]) -> list[list[Problem]]:
+    """Fifty workers that one policy blinds are one thing to fix."""
+    groups: dict[tuple[str, str, str], list[Problem]] = {}
+    for each in problems:
+        cause = "" if each.kind == "cut_off" else each.cause
+        groups.setdefault((each.kind, cause, each.fix), []).append(each)
+    return list(groups.values())
+
+
+def _zones(executors: list[Executor]) -> list[tuple[str, list[Executor]]]:
+    zones: dict[str, list[Executor]] = {}
+    for each in executors:
+        names = [scope[5:] for scope in sorted(each.scopes) if scope.startswith("zone:")]
+        zones.setdefault(", ".join(names), []).append(each)
+    return sorted(zones.items(), key=lambda zone: (not zone[0], zone[0]))
+
+
+def _charts(spans: list[Span]) -> dict[str, Chart]:
+    charts: dict[str, Chart] = {}
+    for span in spans:
+        chart = charts.setdefault(span.queue, Chart())
+        chart.done[-1 - span.ago], chart.failed[-1 - span.ago] = span.done, span.failed
+    return charts

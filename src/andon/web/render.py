@@ -1,0 +1,110 @@
+"""Templates, and the one style sheet and script that the content policy allows."""
+
+import base64
+import hashlib
+import json
+from datetime import UTC, datetime
+from importlib import resources
+
+import jinja2
+from markupsafe import Markup
+
+from andon.errors import AndonError
+from andon.observe.text import printable
+from andon.queue import words
+
+LONGEST_SHOWN = 20_000
+
+# They are part of each page, so that nothing at all is served without a token but the sign-in form.
+STYLE, SCRIPT = (
+    Markup((resources.files("andon.web") / name).read_text("utf-8"))
+    for name in ("board.css", "board.js")
+)
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+POLICY = (
+    f"default-src 'none'; style-src {_hash(STYLE)}; script-src {_hash(SCRIPT)}; img-src data:; "
+    "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+)
+
+
+def _shown(value: object) -> object:
+    """Characters that would hide or reorder the text around them are spelled out."""
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return printable(value.replace("\r\n", "\n"), keep="\n\t")
+    return "" if value is None else value
+
+
+def _time(at: datetime, text: str) -> Markup:
+    html = Markup('<time datetime="{}" title="{}">{}</time>')
+    return html.format(at.isoformat(), words.moment(at), text)
+
+
+def relative(at: datetime) -> Markup:
+    passed = (datetime.now(UTC) - at).total_seconds()
+    length = " ".join(words.span(abs(passed)).split()[:2])
+    return _time(at, f"{length} ago" if passed > -1 else f"in {length}")
+
+
+def offset(at: datetime, origin: datetime) -> Markup:
+    """From the stop, finely enough to tell what came first."""
+    apart = (at - origin).total_seconds()
+    size = abs(apart)
+    text = (
+        f"{size * 1000:.0f} ms" if size < 1 else f"{size:.2f} s" if size < 60 else words.span(size)
+    )
+    return _time(at, ("\N{MINUS SIGN}" if apart < 0 else "+") + text)
+
+
+def figure(number: int, exact: bool = True) -> str:
+    """An estimate shows no more digits than it can vouch for."""
+    if exact or not number:
+        return f"{number:,}"
+    return f"\N{ALMOST EQUAL TO}{round(number, min(3 - len(str(number)), 0)):,}"
+
+
+def as_json(value: object, whole: bool = False) -> str:
+    text = json.dumps(value, ensure_ascii=False, indent=2)
+    return text if whole else clip(text)
+
+
+def clip(text: str) -> str:
+    if len(text) <= LONGEST_SHOWN:
+        return text
+    return f"{text[:LONGEST_SHOWN]}\n… and {len(text) - LONGEST_SHOWN:,} more characters"
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:] + "." * (text[-1:] not in ".?!")
+
+
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader("andon.web"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    finalize=_shown,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.globals |= {"style": STYLE, "script": SCRIPT}
+_templates.tests["trouble"] = lambda value: isinstance(value, AndonError)
+_templates.filters |= {
+    "relative": relative,
+    "offset": offset,
+    "figure": figure,
+    "json": as_json,
+    "clip": clip,
+    "sentence": sentence,
+    "moment": words.moment,
+    "span": words.span,
+    "many": words.count,
+}
+
+
+def page(template: str, **context: object) -> str:
+    return _templates.get_template(template).render(context)

@@ -1,0 +1,115 @@
+"""What every page has at hand: the database, the request, and ways to answer it."""
+
+import asyncio
+import hashlib
+import hmac
+from functools import cached_property
+from typing import Any
+from urllib.parse import urlencode
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+
+from andon.app import App
+from andon.db.ops import Op, T
+from andon.db.pool import Pool
+from andon.errors import AndonError, Blind, DatabaseError, Unreachable, UsageError
+from andon.web import render
+from andon.web.observers import Observers
+from andon.web.tokens import Visitor
+
+PAGE_SECONDS = 10.0
+# For what a page can do without.
+EXTRA_SECONDS = 1.5
+
+
+async def within(seconds: float, pool: Pool, op: Op[T]) -> T:
+    """The time counts from now, so it covers the wait for a connection too."""
+    try:
+        async with asyncio.timeout(seconds):
+            return await pool.arun(op)
+    except TimeoutError:
+        raise Unreachable(f"the database gave no answer in {seconds:g} s") from None
+
+
+class Site:
+    def __init__(self, app: App) -> None:
+        self.app = app
+        self.observers = Observers(app)
+
+    @cached_property
+    def _jobs_pool(self) -> Pool:
+        return Pool(self.app.database.url, size=3)
+
+    @cached_property
+    def _stops_pool(self) -> Pool:
+        return Pool(self.app.database.url, size=1)
+
+    async def jobs(self, op: Op[T]) -> T:
+        """On connections of their own, so that slow or locked jobs hold up no stop."""
+        return await within(PAGE_SECONDS, self._jobs_pool, op)
+
+    async def extra(self, op: Op[T]) -> T | AndonError:
+        """Something about the jobs, or why it cannot be had at once."""
+        try:
+            return await within(EXTRA_SECONDS, self._jobs_pool, op)
+        except (Blind, DatabaseError) as error:
+            return error
+
+    async def stops(self, op: Op[T]) -> T:
+        """For reading stops and executors. Making a stop has its own connections again."""
+        return await within(PAGE_SECONDS, self._stops_pool, op)
+
+
+class Visit:
+    """One request."""
+
+    visitor: Visitor
+
+    def __init__(self, site: Site, request: Request) -> None:
+        self.site = site
+        self.request = request
+        self.root: str = request.scope.get("root_path", "").rstrip("/")
+        self.secret = ""
+        # The query's values and, once read, the body's.
+        self.values: dict[str, Any] = dict(request.query_params)
+        # The page's own script is asking, for a fresh copy.
+        self.polling = "x-andon-live" in request.headers
+
+    def __getitem__(self, name: str) -> str:
+        return str(self.values.get(name, "")).strip()
+
+    def number(self, name: str) -> int:
+        return int(self.request.path_params[name])
+
+    def optional_number(self, name: str) -> int | None:
+        if (text := self[name]) and not (text.isdecimal() and len(text) < 19):
+            raise UsageError(f"{name} is a whole number, not {text!r}.")
+        return int(text) if text else None
+
+    @property
+    def csrf(self) -> str:
+        return hmac.new(self.secret.encode(), b"andon form", "sha256").hexdigest()
+
+    @property
+    def cookie(self) -> str:
+        """Browsers share cookies between ports, so each database's board has its own name."""
+        address = self.site.app.database.address
+        return "andon_" + hashlib.sha256(address.encode()).hexdigest()[:8]
+
+    def url(self, path: str, **query: object) -> str:
+        given = {name: value for name, value in query.items() if value not in (None, "")}
+        return f"{self.root}{path}{'?' * bool(given)}{urlencode(given, errors='replace')}"
+
+    def page(self, template: str, status_code: int = 200, /, **context: object) -> Response:
+        visitor = getattr(self, "visitor", None)
+        text = render.page(template, visit=self, url=self.url, visitor=visitor, **context)
+        return HTMLResponse(text, status_code)
+
+    def redirect(self, path: str, **query: object) -> Response:
+        return RedirectResponse(self.url(path, **query), 303)
+
+
+def json_response(value: object, status_code: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status_code, media_type="application/json")

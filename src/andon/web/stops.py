@@ -1,0 +1,165 @@
+"""Stopping, receipts, resuming and the log. None of it needs the jobs to be readable."""
+
+import uuid
+from dataclasses import dataclass
+from datetime import datetime
+
+import msgspec
+from starlette.responses import Response
+
+from andon.db.durations import seconds
+from andon.errors import AndonError, UsageError
+from andon.queue import manage
+from andon.stop import cord, scopes
+from andon.stop import status as stop_status
+from andon.stop.receipt import Outcome, Receipt
+from andon.web.site import PAGE_SECONDS, Visit, json_response, within
+
+MOST_SCOPES = 200
+LOG_PAGE = 100
+API_WAIT = 5.0
+LONGEST_API_WAIT = 60.0
+
+
+class StopRequest(msgspec.Struct):
+    """Other fields are ignored: a pager may send its own, and that must not cost the stop."""
+
+    scope: str
+    reason: str | None = None
+    key: str | None = None
+    timeout: float | str = API_WAIT
+
+
+@dataclass(frozen=True)
+class Event:
+    at: datetime
+    tone: str
+    subject: str
+    text: str
+    # A stage of the receipt, as against one executor's or action's.
+    stage: bool = False
+
+
+async def choose(visit: Visit) -> Response:
+    site = visit.site
+    status = await site.stops(stop_status.read())
+    scope = scopes.scope(visit["scope"]) if visit["scope"] else None
+    listed = await site.extra(manage.known_scopes())
+    known = [] if isinstance(listed, AndonError) else listed
+    carried = {scope for executor in status.executors for scope in executor.scopes}
+    names = {scopes.ALL, *carried, *(each.scope for each in known)}
+    if scope is None:
+        busiest = sorted(known, key=lambda each: (-each.executors, -each.jobs))[:MOST_SCOPES]
+        offered = {*carried, *(each.scope for each in busiest)} - {scopes.ALL}
+        kinds: dict[str, list[str]] = {}
+        for name in sorted(offered):
+            kinds.setdefault(name.partition(":")[0] if ":" in name else "other", []).append(name)
+        more = len(names) - 1 - len(offered)
+        return visit.page("choose.html", kinds=kinds, more=more, stops=status.stops, listed=listed)
+    estimate = manage.backlog(scope, roughly=True)
+    backlog = listed if isinstance(listed, AndonError) else await site.extra(estimate)
+    return visit.page(
+        "confirm.html",
+        scope=scope,
+        executors=[each for each in status.executors if scope in (scopes.ALL, *each.scopes)],
+        backlog=backlog,
+        near=None if scope in names else manage.closest(scope, list(names)[:2000]),
+        stops=[stop for stop in status.stops if stop.scope == scope],
+        key=uuid.uuid4(),
+    )
+
+
+async def _record(visit: Visit, scope: str, reason: str, key: str | None) -> int:
+    op = cord.record(scope, reason, key, visit.visitor.name)
+    epoch = await visit.site.app.database.urgent.arun(op)
+    # So that the receipt is established even if nobody stays to look.
+    visit.site.observers.watch(epoch)
+    return epoch
+
+
+async def stop(visit: Visit) -> Response:
+    epoch = await _record(visit, visit["scope"], visit["reason"], visit["key"])
+    return visit.redirect(f"/stops/{epoch}")
+
+
+async def api_stop(visit: Visit) -> Response:
+    try:
+        asked = msgspec.convert(visit.values, StopRequest)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"nothing was stopped: {error}.") from None
+    patience = min(seconds(asked.timeout, "timeout"), LONGEST_API_WAIT)
+    epoch = await _record(visit, asked.scope, asked.reason or "", asked.key)
+    try:
+        return json_response(await visit.site.observers.receipt(epoch, patience))
+    except AndonError as error:
+        # The stop is in force, whatever became of its receipt.
+        recorded = {"epoch": epoch, "scope": scopes.scope(asked.scope), "state": "recorded"}
+        return json_response({**recorded, "executors": [], "error": str(error)})
+
+
+async def api_receipt(visit: Visit) -> Response:
+    return json_response(await visit.site.observers.receipt(visit.number("epoch")))
+
+
+async def receipt(visit: Visit) -> Response:
+    found = await visit.site.observers.receipt(visit.number("epoch"))
+    actions = await visit.site.stops(cord.actions(found.epoch))
+    return visit.page("receipt.html", receipt=found, events=_timeline(found), actions=actions)
+
+
+def _timeline(receipt: Receipt) -> list[Event]:
+    events = [Event(receipt.recorded_at, "held", "Recorded", f"by {receipt.who}", stage=True)]
+    for each in receipt.executors:
+        heard, ended = each.acknowledged_at, each.stopped_at
+        # One report can say both. Its two times are then microseconds apart.
+        if heard and (not ended or (ended - heard).total_seconds() > 0.001):
+            events.append(Event(heard, "warn", each.name, "acknowledged"))
+        if each.stopped_at:
+            events.append(Event(each.stopped_at, "good", each.name, "has no such work left"))
+        if each.outcome is Outcome.EXPIRED and each.expired_at:
+            events.append(
+                Event(each.expired_at, "bad", each.name, "fell silent; its lease ran out")
+            )
+    stages = (
+        (receipt.sealed_at, "held", "Sealed", "nothing new can start"),
+        (receipt.presumed_at, "warn", "Presumed", "not every executor reported"),
+        (receipt.quiet_at, "good" if receipt.known else "warn", "Quiet", "no such work is running"),
+        (receipt.lifted_at, "off", "Lifted", "work may run again"),
+    )
+    events += [Event(at, tone, name, text, True) for at, tone, name, text in stages if at]
+    return sorted(events, key=lambda event: event.at)
+
+
+async def preview_resume(visit: Visit) -> Response:
+    epoch, status = visit.number("epoch"), await visit.site.stops(stop_status.read())
+    if not (stop := next((each for each in status.stops if each.epoch == epoch), None)):
+        return visit.redirect(f"/stops/{epoch}")
+    return visit.page(
+        "resume.html",
+        stop=stop,
+        others=[each for each in status.stops if each.scope in (stop.scope, scopes.ALL)],
+        executors=[each for each in status.executors if stop.scope in (scopes.ALL, *each.scopes)],
+        backlog=await visit.site.extra(manage.backlog(stop.scope, roughly=True)),
+    )
+
+
+async def resume(visit: Visit) -> Response:
+    site, epoch = visit.site, visit.number("epoch")
+    op = cord.resume(visit["scope"], epoch, visit["reason"], visit.visitor.name)
+    await within(PAGE_SECONDS, site.app.database.urgent, op)
+    if visit["requeue"]:
+        try:
+            await site.jobs(manage.requeue_stopped(epoch))
+        except AndonError as error:
+            advice = "Its jobs may not have been put back: `andon jobs list --state stopped`"
+            raise AndonError(f"the stop is lifted. {advice} shows them. {error}") from None
+    # An observer that is still at work needs one more look to see it.
+    await site.observers.receipt(epoch, patience=1)
+    return visit.redirect(f"/stops/{epoch}")
+
+
+async def log(visit: Visit) -> Response:
+    cursor = visit.optional_number("before")
+    entries = await visit.site.stops(cord.log(visit["scope"] or None, LOG_PAGE, cursor))
+    older = entries[-1].epoch if len(entries) == LOG_PAGE else None
+    return visit.page("log.html", entries=entries, older=older)
