@@ -182,6 +182,22 @@ def test_a_slow_count_is_rationed_and_new_rows_still_show(stage, statements, mon
     assert not watch.check(conn).healthy
 
 
+def test_a_drained_backlog_is_searched_by_index_whatever_the_statistics_say(stage):
+    stage.run(
+        """ALTER TABLE jobs ADD padding char(1000) DEFAULT '';
+        INSERT INTO jobs (tenant) SELECT 'a' FROM generate_series(1, 8000);
+        CREATE INDEX ON jobs (status, run_at); ANALYZE jobs; DELETE FROM jobs"""
+    )
+    conn, watch = stage.connect(), Watch("jobs", DUE)
+    scans = "SELECT pg_stat_get_xact_numscans('jobs'::regclass)"
+    with conn.transaction():
+        # The first check samples the statuses.
+        for most in (1, 0):
+            [(before,)] = conn.execute(scans)
+            assert watch.check(conn).state == "idle"
+            assert conn.execute(scans).fetchone()[0] - before <= most
+
+
 @pytest.mark.parametrize("where", ["policy", "due"])
 def test_a_scan_that_runs_out_of_time_is_unproven(stage, where):
     slow = "pg_sleep(id * 10) IS NOT NULL"

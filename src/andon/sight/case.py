@@ -92,6 +92,9 @@ class Case:
     # Expressions that the proof took the value of, with those values.
     premises: dict[str, str] = field(default_factory=dict)
 
+    # Settings for the search for due rows.
+    steering: tuple[str, ...] = ()
+
     @property
     def target(self) -> str:
         return ("ONLY " if self.brief.without_children else "") + self.relation.name

@@ -85,6 +85,7 @@ class Relation(msgspec.Struct, dict=True):
     triggers: list[Trigger]
     rules: list[Rule]
     family: list[int]
+    large: bool
     foreign: bool
     definition: str | None
     invoker: bool

@@ -63,6 +63,7 @@ def transaction(case: Case, *, readable: bool) -> Op[Verdict | None]:
             cause = f"{began} at {level}, and cannot see jobs committed since"
             return case.blind(cause, remedy.lines(fix, remedy.advice("Poll at READ COMMITTED.")))
     if brief.wanted != brief.wanted_now and suspect:
+        yield from case.session.send(*case.steering)
         missed = f"WHERE {brief.wanted_now} AND ({brief.wanted}) IS NOT TRUE LIMIT 1"
         if forgotten or (
             readable and (yield from case.session.fetch(f"SELECT FROM {case.target} {missed}"))

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from andon.db.ops import Op
@@ -63,8 +63,9 @@ class Solver:
                     asked[relaxed].append(leaf)
         for question, group in asked.items():
             yield from self._answer(question, group)
+        needed = {leaf for tree in trees for leaf in logic.leaves(tree, negated=False)}
         for group in compared.values():
-            yield from self._rank(group)
+            yield from self._rank(group, needed)
         return trees
 
     def _answer(self, question: Tokens, group: list[Leaf]) -> Op[None]:
@@ -85,7 +86,7 @@ class Solver:
         elif self.premises is not None:
             self.premises[f"quote_nullable(({text(words)})::text)"] = value
 
-    def _rank(self, group: list[Leaf]) -> Op[None]:
+    def _rank(self, group: list[Leaf], needed: Collection[Leaf]) -> Op[None]:
         sources = list(dict.fromkeys((leaf.quantifier, leaf.value) for leaf in group))
         if len(sources) == 1 and not sources[0][0] and _is_plain(sources[0][1]):
             for leaf in group:
@@ -109,7 +110,12 @@ class Solver:
             return
         for leaf in group:
             number = sources.index((leaf.quantifier, leaf.value))
-            leaf.ranks = [rank for source, rank in rows if source == number]
+            leaf.ranks = [rank for source, rank, _ in rows if source == number]
+            # After any SET LOCAL a setting reads '' where it read NULL, and is just as unset.
+            unset = "current_setting" in leaf.value and not leaf.quantifier
+            if unset and leaf.operator == "=" and leaf in needed:
+                empty = any(source == number and blank for source, _, blank in rows)
+                leaf.ranks = [logic.NO_VALUE] if empty else leaf.ranks
 
 
 def _is_plain(value: Tokens) -> bool:

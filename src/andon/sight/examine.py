@@ -19,6 +19,8 @@ from andon.sight.verdict import State, Verdict
 
 # A syntax error, and a table, column or function that does not exist.
 MISTAKES = ("42601", "42P01", "42703", "42883")
+# Once a backlog has drained, statistics still promise a due row on every page of a plain scan.
+BY_INDEX = ("SET LOCAL enable_seqscan = off", "SET LOCAL jit = off")
 
 
 def resolve(session: Session, name: str) -> Op[int]:
@@ -99,6 +101,8 @@ class Examination:
             source = " or ".join(relation.reads or ()) or "its table"
             return case.blind(cause, remedy.advice(f"Poll {source} instead."))
         layers = yield from route.descend(route.start(relation, only=brief.without_children))
+        if layers[-1].relation.large:
+            case.steering = BY_INDEX
         claim = claims.infer(case, [word for layer in layers for word in _mentioned(layer)])
         return (yield from self._follow(case, layers, claim))
 

@@ -45,11 +45,12 @@ class Glance:
             tests.append(f"ARRAY({recent}) <@ {values}")
         proof = "SELECT FROM pg_class WHERE " + " AND ".join(tests)
         due = f"FROM {target} WHERE {brief.wanted_now}"
-        self._questions = {State.IDLE: [f"{proof} AND NOT EXISTS (SELECT {due})"]}
+        self._questions = {State.IDLE: [*case.steering, f"{proof} AND NOT EXISTS (SELECT {due})"]}
         if relation.addressable and "update" in relation.granted_whole:
             free = f"xmax = 0 AND ({brief.wanted})"
             sample = f"SELECT ({free}) IS TRUE {due} LIMIT {residue.SAMPLE}"
             self._questions[State.WORKING] = [
+                *case.steering,
                 f"LOCK {target} IN ROW EXCLUSIVE MODE",
                 f"{proof} AND (SELECT every(free) FROM ({sample}) due (free))",
             ]

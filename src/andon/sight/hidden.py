@@ -37,6 +37,8 @@ class Hidden(Enum):
     SOME = auto()
     # The same, because the policy tests only flags, which PostgreSQL puts before any test of ours.
     FLAGGED = auto()
+    # The policy tests flags and more, and that more hides nothing that is due.
+    MAYBE_HISTORY = auto()
 
 
 def _set(case: Case, *settings: str) -> Op[None]:
@@ -188,7 +190,7 @@ def _by_tripwire(case: Case, source: str, wanted: Node, unfiltered: Plan) -> Op[
         usable.pop()
     if not usable:
         return Hidden.SOME
-    policy = {_unnumbered(test) for scan in _scans(unfiltered) for test in _tests(scan, "Filter")}
+    policy = [_unnumbered(test) for test in _tests(_scans(unfiltered)[0], "Filter")]
     found = Hidden.NONE
     for tests in itertools.product(*usable):
         result = yield from _probe(case, source, " AND ".join(tests), policy)
@@ -203,7 +205,7 @@ def _unnumbered(test: Tokens) -> str:
     return re.sub(r"(\$|Plan )\d+", r"\1", text(test))
 
 
-def _probe(case: Case, source: str, where: str, policy: set[str]) -> Op[Hidden]:
+def _probe(case: Case, source: str, where: str, policy: list[str]) -> Op[Hidden]:
     # A job that arrives between the two statements trips the wire, and shows in the result.
     for _ in range(3):
         visible = yield from case.session.fetch(
@@ -220,16 +222,17 @@ def _probe(case: Case, source: str, where: str, policy: set[str]) -> Op[Hidden]:
         if plan["Actual Rows"]:
             continue
         wires = [node for node in nodes(plan, subplans=True) if node.get("Alias") == "tripwire"]
-        behind = []
-        for scan in _scans(plan):
-            tests = _tests(scan, "Filter")
-            ours = [at for at, test in enumerate(tests) if test[:3] == ("ctid", "<>", "ALL")]
-            behind.append({_unnumbered(test) for test in tests[max(ours, default=0) + 1 :]})
-        if not wires or not behind:
+        if not wires or not _scans(plan):
             break
-        if any(wire["Actual Loops"] for wire in wires):
-            return Hidden.DUE if all(tests <= policy for tests in behind) else Hidden.SOME
-        return Hidden.NONE if all(policy <= tests for tests in behind) else Hidden.FLAGGED
+        tests = [_unnumbered(test) for test in _tests(_scans(plan)[0], "Filter")]
+        wire = max((at for at, test in enumerate(tests) if test.startswith("ctid <>")), default=-1)
+        ahead = [test for test in policy if test in tests[:wire]]
+        in_order = len(tests) - wire - 1 == len(policy) - len(ahead)
+        if any(node["Actual Loops"] for node in wires):
+            return Hidden.DUE if in_order else Hidden.SOME
+        if ahead:
+            return Hidden.FLAGGED if ahead == policy else Hidden.MAYBE_HISTORY
+        return Hidden.NONE if len(tests) - wire - 1 >= len(policy) else Hidden.SOME
     return Hidden.SOME
 
 

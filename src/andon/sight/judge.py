@@ -137,7 +137,7 @@ class Judge:
                     f"SELECT FROM {case.target} WHERE ({case.brief.wanted}) IS NOT TRUE LIMIT 1"
                 )
             )
-        if unrelated:
+        if unrelated and found is not Hidden.MAYBE_HISTORY:
             return (yield from self._found(gates, "kind"))
         return self._doubt(gates, "rows are hidden, and some of them may be due")
 
@@ -192,7 +192,7 @@ class Judge:
             "kind": f"cannot see some rows of {case.relation.name}, and would miss any that is due",
         }
         whats = dict.fromkeys(each.what for each in gates)
-        if gate.command and not note and extent == "none":
+        if gate.command and gate.step == "see" and not note and extent == "none":
             note = _null_here(self._trees[gate])
         cause = f"{self._who(gate)} {reach[extent]}: {'; '.join(whats)}{note}"
         if gate.command and (yield from self._role_left_behind(gate)):
@@ -223,6 +223,8 @@ def _null_here(tree: Node) -> str:
     settled = [leaf.truth != ANYTHING for leaf in logic.leaves(tree)]
     if any(nulls):
         return ", which comes to NULL on this connection"
+    if any(leaf.ranks == [logic.NO_VALUE] for leaf in logic.leaves(tree)):
+        return ", and that setting is empty on this connection"
     words = {word for leaf in logic.leaves(tree) for word in leaf.words}
     return ", which is false on this connection" if all(settled) and words != {"false"} else ""
 

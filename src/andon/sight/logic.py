@@ -16,6 +16,8 @@ from andon.sight.syntax import ROW, Tokens, is_subquery, lower, split, top_level
 # Sets of truth values, as bits.
 TRUE, FALSE, NULL = 1, 2, 4
 ANYTHING = TRUE | FALSE | NULL
+# The rank of a value that no row has.
+NO_VALUE = -1
 MOST_STEPS = 5000
 MOST_VARIABLES = 100
 
@@ -121,12 +123,15 @@ def _comparison(words: Tokens, left: Tokens, comparison: str, right: Tokens) -> 
     )
 
 
-def leaves(node: Node) -> Iterator[Leaf]:
+def leaves(node: Node, *, negated: bool = True) -> Iterator[Leaf]:
+    """`negated` is whether to include those under a NOT or an IS."""
     if isinstance(node, Leaf):
         yield node
-    else:
-        for part in node.parts if isinstance(node, Join) else [node.part]:
-            yield from leaves(part)
+    elif isinstance(node, Join):
+        for part in node.parts:
+            yield from leaves(part, negated=negated)
+    elif negated:
+        yield from leaves(node.part)
 
 
 def _variable(leaf: Leaf) -> Tokens:
@@ -197,7 +202,8 @@ def possible(conditions: Sequence[Node], never_null: Sequence[Tokens] = ()) -> b
             continue
         # Each known value, and one from every gap around them, stand for all values.
         domain.update([0] if leaf.term in never_null else [0, None])
-        domain.update(rank + gap for rank in leaf.ranks if rank for gap in (0, 0.5))
+        known = [rank for rank in leaf.ranks if rank is not None and rank != NO_VALUE]
+        domain.update(rank + gap for rank in known for gap in (0, 0.5))
     steps = 0
 
     def search(choice: dict[Tokens, float | None], rest: Sequence[Tokens]) -> bool:

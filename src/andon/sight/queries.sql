@@ -106,6 +106,7 @@ SELECT json_build_object(
         WHERE ev_class = c.oid AND is_instead AND ev_type IN ('2', '4')
             AND ev_enabled::text IN ('A', firing.mode)),
     'family', family.oids::bigint[],
+    'large', (SELECT sum(relpages) > 1000 FROM pg_class WHERE oid = ANY (family.oids)),
     'foreign', EXISTS (SELECT FROM pg_foreign_table WHERE ftrelid = ANY (family.oids)),
     'definition', CASE relkind WHEN 'v' THEN pg_get_viewdef(c.oid) END,
     'invoker', coalesce((
@@ -178,7 +179,8 @@ FROM json_populate_record(NULL::{type}, NULL) AS {alias}
 WHERE ({due}) AND ({only}) OR true;
 
 -- name: ranks
-SELECT source, CASE WHEN value IS NOT NULL THEN dense_rank() OVER (ORDER BY value) END
+SELECT source, CASE WHEN value IS NOT NULL THEN dense_rank() OVER (ORDER BY value) END,
+    value::text = ''
 FROM (SELECT * FROM ({values}) every (source, value) LIMIT {limit}) found;
 
 -- name: rivals

@@ -81,6 +81,7 @@ def look(case: Case, table: Relation, *, locks: bool) -> Op[Verdict]:
     known = set(memory.held_since)
     pause = 0.01
     while True:
+        yield from session.send(*case.steering)
         due = yield from session.fetch(sql("due_rows", **parts))
         # A row that nobody has ever locked is free, and is spared a lock of ours.
         touched = [key for key, locker in due if locker != "0"] if locks else []

@@ -50,7 +50,7 @@ class Session:
         self._settings = settings
 
     def send(self, *statements: str) -> Op[Rows]:
-        if self.wire.batches:
+        if statements and self.wire.batches:
             return (yield Batch(";".join(statements)))
         rows: Rows = ()
         for statement in statements:
@@ -61,8 +61,7 @@ class Session:
         wire = self.wire
         end = LEAVE if wire.inside else ("ROLLBACK",)
         try:
-            if first:
-                yield from self.send(*first)
+            yield from self.send(*first)
             result = yield from op
             end = () if ends_itself else end
             return result
@@ -75,8 +74,7 @@ class Session:
                 ) from None
             raise
         finally:
-            if end:
-                yield from self.send(*end)
+            yield from self.send(*end)
 
     @property
     def _begin(self) -> tuple[str, ...]:
