@@ -184,8 +184,9 @@ class Signature:
         """One line for each call, shown to give the handler what the caller gave."""
         try:
             data = _encoder.encode_lines(calls)[:-1]
-            brief = len(data) <= 2 * MAX_DEPTH or max(map(len, data.split(b"\n"))) <= 2 * MAX_DEPTH
-            if brief and self._typed(_decoder.decode_lines(data)) == calls:
+            flat = data.count(b"{") + data.count(b"[") - len(calls) < MAX_DEPTH
+            brief = flat or max(map(len, data.split(b"\n"))) <= 2 * MAX_DEPTH
+            if brief and len(data) <= MAX_BYTES and self._typed(_decoder.decode_lines(data)) == calls:
                 return data.decode()
         except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError):
             pass  # The careful way names the call and the cause.

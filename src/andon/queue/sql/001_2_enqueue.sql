@@ -100,14 +100,29 @@ CREATE FUNCTION andon.enqueue_lines(
 DECLARE
     moment timestamptz := clock_timestamp();
     due timestamptz := coalesce(run_at, moment + make_interval(secs => delay), moment);
-    placement record := andon._placement(queue, task, scopes);
+    placement record;
     ids text;
+    -- Assigned, as PERFORM would start an executor.
+    rung boolean;
 BEGIN
+    scopes := nullif(scopes, '{}');
+    -- The common case, in one statement: one job, due now, with no stop or limit anywhere.
+    IF due <= moment AND unique_key IS NULL AND strpos(lines COLLATE "C", E'\n') = 0 THEN
+        INSERT INTO andon.jobs (enqueued_at, run_at, stage, limits_version, priority, queue, task,
+                                arguments, scopes, parent, trace)
+        SELECT moment, due, 'ready', -1, priority, queue, task, lines, scopes, parent, trace
+        FROM andon.head, andon.settings WHERE stopped = '{}' AND NOT limited
+        RETURNING id INTO ids;
+        IF FOUND THEN
+            rung := andon._ring(queue);
+            RETURN ids;
+        END IF;
+    END IF;
+    placement := andon._placement(queue, task, scopes);
     IF due > moment THEN
         placement.stage := 'scheduled';
         placement.lane := NULL;
     END IF;
-    scopes := nullif(scopes, '{}');
     IF unique_key IS NULL THEN
         WITH added AS (
             INSERT INTO andon.jobs (enqueued_at, run_at, stage, lane, limits_version, priority, queue, task,
@@ -134,7 +149,7 @@ BEGIN
     IF ids IS NULL THEN
         RAISE EXCEPTION 'the job was not stored: a trigger or rule on andon.jobs discards it';
     END IF;
-    placement.ordered := andon._ring(queue);
+    rung := andon._ring(queue);
     RETURN ids;
 END $$;
 SELECT andon._expose('andon.enqueue_lines', 'producer worker operator');
