@@ -1,6 +1,7 @@
-"""The tables of well-known queues, told by their columns, since most can be renamed."""
+"""The tables of well-known queues, told by their names or, since most can be renamed, columns."""
 
 import dataclasses
+import re
 from typing import NamedTuple
 
 from andon.sight.case import Brief
@@ -9,7 +10,10 @@ from andon.sight.catalog import Relation
 
 class Preset(NamedTuple):
     queue: str
-    columns: str
+    name: str
+    # The columns that `due` and `claim` use, and those that tell a renamed table.
+    needs: str
+    marks: str
     due: str
     claim: str
     writes: tuple[str, ...] = ("update",)
@@ -19,46 +23,60 @@ DELETES = ("update", "delete")
 PRESETS = (
     Preset(
         "procrastinate",
-        "queue_name task_name queueing_lock status scheduled_at",
+        r"\.procrastinate_jobs$",
+        "status scheduled_at",
+        "queue_name task_name queueing_lock",
         "status = 'todo' AND (scheduled_at IS NULL OR scheduled_at <= now())",
         "status = 'doing'",
     ),
     Preset(
         "pgqueuer",
-        "queue_manager_id entrypoint status execute_after",
+        r"pgqueuer$",
+        "status execute_after",
+        "queue_manager_id entrypoint",
         "status = 'queued' AND execute_after <= now()",
         "status = 'picked'",
         DELETES,
     ),
     Preset(
         "Oban",
-        "state queue worker attempted_by discarded_at scheduled_at",
+        r"\.oban_jobs$",
+        "state scheduled_at",
+        "queue worker attempted_by discarded_at",
         "state IN ('available', 'scheduled', 'retryable') "
         "AND scheduled_at <= (now() AT TIME ZONE 'UTC')",
         "state = 'executing'",
     ),
     Preset(
         "Graphile Worker",
-        "run_at attempts max_attempts locked_at locked_by revision flags",
+        r"^graphile_worker\.\w*jobs$",
+        "run_at attempts max_attempts locked_at",
+        "locked_by revision flags",
         "locked_at IS NULL AND run_at <= now() AND attempts < max_attempts",
         "locked_at = now(), attempts = attempts + 1",
         DELETES,
     ),
     Preset(
         "pg-boss",
-        "state singleton_key retry_limit start_after",
+        r"^pgboss\.job$",
+        "state start_after",
+        "singleton_key retry_limit",
         "state IN ('created', 'retry') AND start_after <= now()",
         "state = 'active'",
     ),
     Preset(
         "pg-boss",
-        "state singletonkey retrylimit startafter",
+        r"^pgboss\.job$",
+        "state startafter",
+        "singletonkey retrylimit",
         "state IN ('created', 'retry') AND startafter <= now()",
         "state = 'active'",
     ),
     Preset(
         "pgmq",
-        "msg_id read_ct enqueued_at vt message",
+        r"^pgmq\.q_",
+        "read_ct vt",
+        "msg_id enqueued_at message",
         "vt <= now()",
         "vt = now() + interval '30 seconds', read_ct = read_ct + 1",
         DELETES,
@@ -71,7 +89,11 @@ def recognise(relation: Relation) -> Preset | None:
     columns = set(relation.column)
     if columns & ARCHIVES or not relation.is_table:
         return None
-    return next((each for each in PRESETS if set(each.columns.split()) <= columns), None)
+    for preset in PRESETS:
+        told = re.search(preset.name, relation.name) or set(preset.marks.split()) <= columns
+        if told and set(preset.needs.split()) <= columns:
+            return preset
+    return None
 
 
 def apply(brief: Brief, relation: Relation) -> Brief:
