@@ -85,8 +85,8 @@ def test_a_night_s_incident_by_keyboard(page, board, start_worker, app, sql, url
     expect(page.locator(".stats")).to_contain_text(re.compile(r"1\s*running"))
     expect(page.get_by_label("Reason")).to_be_focused()
     page.keyboard.type("looping\n")
-    expect(headline(page)).to_have_text("Quiet: it has stopped")
-    expect(page.locator(".timeline")).to_contain_text("night-1 has no such work left")
+    expect(headline(page)).to_have_text("Quiet: agent:aria has stopped")
+    expect(page.locator(".timeline")).to_contain_text("night-1 is clear")
     expect(page.locator("li", has_text="shop.example")).to_contain_text("interrupted")
     until(lambda: running.state == "stopped")
 
@@ -167,4 +167,4 @@ def test_users_text_stays_text_and_fits_a_phone(page, board, start_worker, app, 
     app.stop("all", timeout=0)
     expect(page.locator("#why")).to_contain_text("1 more stop")
     page.get_by_role("button", name="Cancel it").click()
-    expect(headline(page)).to_contain_text("is cancelled")
+    expect(headline(page)).to_contain_text("was cancelled")

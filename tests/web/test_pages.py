@@ -49,6 +49,7 @@ def test_a_typo_never_looks_stopped(board, app, sql, url):
     assert "may have hit nothing" in page
     assert ">agent:aria</a>" in page
     assert GREEN not in page
+    assert "may have hit nothing" in client.get("/stop").text
     with psycopg.connect(url) as conn:
         conn.execute("LOCK andon.jobs")
         answer = client.post("/api/stop", json={"scope": "agent:arja", "timeout": 0}).json()

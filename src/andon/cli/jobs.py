@@ -131,7 +131,7 @@ def _describe(job: JobRecord) -> str:
         "result": job.state == "done" and as_text(job.result),
         "error": job.error and textwrap.indent(job.error, " " * 14).lstrip(),
     }
-    lines = [f"job {job.id} is {job.state}{', and is being cancelled' * job.cancelling}"]
+    lines = [f"job {job.id}: {job.state}{', and being cancelled' * job.cancelling}"]
     lines += [f"  {name + ':':<11} {value}" for name, value in facts.items() if value]
     if job.steps:
         rows = (
@@ -239,7 +239,7 @@ def why(job: Id, db: common.Db = None, json: common.Json = False) -> None:
     if json:
         common.print_json(answer)
     else:
-        common.say(f"job {job}{f' is {answer.state}' if answer.state else ''}")
+        common.say(f"job {job}: {answer.state or 'hidden'}")
         common.say(f"why: {answer.message}" + f"\nfix: {answer.fix}" * bool(answer.fix))
     if answer.state is None:
         raise typer.Exit(common.FINDING)

@@ -1,4 +1,4 @@
-"""Observers that outlive a request. Only one that watches for a whole lease can establish expiry."""
+"""Observers that outlive a request. It takes a whole lease to establish an expiry."""
 
 import asyncio
 import contextlib

@@ -11,6 +11,7 @@ from andon.status import HEALTHY, Problem, Status, read_status
 from andon.stop import status as stop_status
 from andon.stop.status import Executor
 from andon.web.site import Site, Visit
+from andon.web.stops import unmatched
 
 STEP_SECONDS = 30
 SPANS = 60
@@ -41,6 +42,7 @@ async def show(visit: Visit) -> Response:
         "overview.html",
         status=status,
         complete=complete,
+        unmatched=await unmatched(visit, status.stops),
         tone=tone,
         headline=headline,
         problems=_grouped(status.problems),
@@ -70,8 +72,8 @@ async def _status(site: Site) -> tuple[Status, bool]:
 
 def _headline(status: Status) -> tuple[str, str]:
     """Green needs an executor that has proved itself. An empty board is no good news."""
-    if problems := status.problems:
-        tone = "bad" if any(each.kind in ("blind", "cut_off") for each in problems) else "warn"
+    if problems := _grouped(status.problems):
+        tone = "bad" if any(each.kind in ("blind", "cut_off") for each, *_ in problems) else "warn"
         return (
             tone,
             f"{words.count(len(problems), 'thing')} need{'s' * (len(problems) == 1)} a person",

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import re
 from datetime import UTC, datetime
 from importlib import resources
 
@@ -46,8 +47,14 @@ def _time(at: datetime, text: str) -> Markup:
 
 def relative(at: datetime) -> Markup:
     passed = (datetime.now(UTC) - at).total_seconds()
-    length = " ".join(words.span(abs(passed)).split()[:2])
-    return _time(at, f"{length} ago" if passed > -1 else f"in {length}")
+    return _time(at, f"{roughly(passed)} ago" if passed > -1 else f"in {roughly(-passed)}")
+
+
+def roughly(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 1.5 * size:
+            return f"{round(seconds / size)} {unit}"
+    return f"{max(round(seconds), 0)} s"
 
 
 def offset(at: datetime, origin: datetime) -> Markup:
@@ -78,6 +85,11 @@ def clip(text: str) -> str:
     return f"{text[:LONGEST_SHOWN]}\n… and {len(text) - LONGEST_SHOWN:,} more characters"
 
 
+def step_name(name: str) -> str:
+    """A wait is stored as `(approval refund) DIGEST`."""
+    return re.sub(r"^\((.*)\)( #[0-9]+)?(?: [0-9a-f]{16})?$", r"\1\2", name)
+
+
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:] + "." * (text[-1:] not in ".?!")
 
@@ -101,7 +113,8 @@ _templates.filters |= {
     "clip": clip,
     "sentence": sentence,
     "moment": words.moment,
-    "span": words.span,
+    "roughly": roughly,
+    "step": step_name,
     "many": words.count,
 }
 

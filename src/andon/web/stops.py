@@ -7,12 +7,14 @@ from datetime import datetime
 import msgspec
 from starlette.responses import Response
 
+from andon.db.calls import call
 from andon.db.durations import seconds
 from andon.errors import AndonError, UsageError
 from andon.queue import manage
 from andon.stop import cord, scopes
 from andon.stop import status as stop_status
 from andon.stop.receipt import Outcome, Receipt
+from andon.stop.status import Executor, StopInForce, StopStatus
 from andon.web.site import PAGE_SECONDS, Visit, json_response, within
 
 MOST_SCOPES = 200
@@ -41,32 +43,54 @@ class Event:
 
 
 async def choose(visit: Visit) -> Response:
-    site = visit.site
-    status = await site.stops(stop_status.read())
-    scope = scopes.scope(visit["scope"]) if visit["scope"] else None
-    listed = await site.extra(manage.known_scopes())
+    status = await visit.site.stops(stop_status.read())
+    if visit["scope"]:
+        return await _confirm(visit, status, scopes.scope(visit["scope"]))
+    listed = await visit.site.extra(manage.known_scopes())
     known = [] if isinstance(listed, AndonError) else listed
-    carried = {scope for executor in status.executors for scope in executor.scopes}
-    names = {scopes.ALL, *carried, *(each.scope for each in known)}
-    if scope is None:
-        busiest = sorted(known, key=lambda each: (-each.executors, -each.jobs))[:MOST_SCOPES]
-        offered = {*carried, *(each.scope for each in busiest)} - {scopes.ALL}
-        kinds: dict[str, list[str]] = {}
-        for name in sorted(offered):
-            kinds.setdefault(name.partition(":")[0] if ":" in name else "other", []).append(name)
-        more = len(names) - 1 - len(offered)
-        return visit.page("choose.html", kinds=kinds, more=more, stops=status.stops, listed=listed)
-    estimate = manage.backlog(scope, roughly=True)
-    backlog = listed if isinstance(listed, AndonError) else await site.extra(estimate)
+    busiest = sorted(known, key=lambda each: (-each.executors, -each.jobs))[:MOST_SCOPES]
+    offered = {each.scope for each in busiest}.union(*(each.scopes for each in status.executors))
+    kinds: dict[str, list[str]] = {}
+    for name in sorted(offered - {scopes.ALL}):
+        kinds.setdefault(name.partition(":")[0] if ":" in name else "other", []).append(name)
+    more = sum(each.scope not in offered for each in known)
+    return visit.page(
+        "choose.html",
+        kinds=kinds,
+        more=more,
+        listed=listed,
+        stops=status.stops,
+        unmatched=await unmatched(visit, status.stops),
+    )
+
+
+async def unmatched(visit: Visit, stops: list[StopInForce]) -> list[int]:
+    """The epochs of stops that must not be shown as quiet, since they may be typos."""
+    return await visit.site.stops(call("unmatched_stops")) if stops else []
+
+
+async def _confirm(visit: Visit, status: StopStatus, scope: str) -> Response:
+    executors = _carrying(status, scope)
+    backlog = await visit.site.extra(manage.backlog(scope, roughly=True))
+    near = None
+    if not (executors or isinstance(backlog, AndonError) or backlog.running or backlog.queued):
+        listed = await visit.site.extra(manage.known_scopes())
+        names = [scope] if isinstance(listed, AndonError) else [each.scope for each in listed]
+        if scope not in (scopes.ALL, *names):
+            near = manage.closest(scope, names[:2000])
     return visit.page(
         "confirm.html",
         scope=scope,
-        executors=[each for each in status.executors if scope in (scopes.ALL, *each.scopes)],
+        executors=executors,
         backlog=backlog,
-        near=None if scope in names else manage.closest(scope, list(names)[:2000]),
+        near=near,
         stops=[stop for stop in status.stops if stop.scope == scope],
         key=uuid.uuid4(),
     )
+
+
+def _carrying(status: StopStatus, scope: str) -> list[Executor]:
+    return [each for each in status.executors if scope in (scopes.ALL, *each.scopes)]
 
 
 async def _record(visit: Visit, scope: str, reason: str, key: str | None) -> int:
@@ -108,14 +132,16 @@ async def receipt(visit: Visit) -> Response:
 
 
 def _timeline(receipt: Receipt) -> list[Event]:
-    events = [Event(receipt.recorded_at, "held", "Recorded", f"by {receipt.who}", stage=True)]
+    events = [
+        Event(receipt.recorded_at, "held", "Recorded", f"asked for by {receipt.who}", stage=True)
+    ]
     for each in receipt.executors:
         heard, ended = each.acknowledged_at, each.stopped_at
         # One report can say both. Its two times are then microseconds apart.
         if heard and (not ended or (ended - heard).total_seconds() > 0.001):
             events.append(Event(heard, "warn", each.name, "acknowledged"))
         if each.stopped_at:
-            events.append(Event(each.stopped_at, "good", each.name, "has no such work left"))
+            events.append(Event(each.stopped_at, "good", each.name, "is clear"))
         if each.outcome is Outcome.EXPIRED and each.expired_at:
             events.append(
                 Event(each.expired_at, "bad", each.name, "fell silent; its lease ran out")
@@ -123,7 +149,7 @@ def _timeline(receipt: Receipt) -> list[Event]:
     stages = (
         (receipt.sealed_at, "held", "Sealed", "nothing new can start"),
         (receipt.presumed_at, "warn", "Presumed", "not every executor reported"),
-        (receipt.quiet_at, "good" if receipt.known else "warn", "Quiet", "no such work is running"),
+        (receipt.quiet_at, "good" if receipt.known else "warn", "Quiet", "all of the work is gone"),
         (receipt.lifted_at, "off", "Lifted", "work may run again"),
     )
     events += [Event(at, tone, name, text, True) for at, tone, name, text in stages if at]
@@ -138,7 +164,7 @@ async def preview_resume(visit: Visit) -> Response:
         "resume.html",
         stop=stop,
         others=[each for each in status.stops if each.scope in (stop.scope, scopes.ALL)],
-        executors=[each for each in status.executors if stop.scope in (scopes.ALL, *each.scopes)],
+        executors=_carrying(status, stop.scope),
         backlog=await visit.site.extra(manage.backlog(stop.scope, roughly=True)),
     )
 

@@ -77,15 +77,18 @@ SELECT andon._expose('andon.queue_status', 'worker operator viewer');
 
 -- The live jobs that carry a scope, and those that its stops interrupted. Unless `roughly`, it reads them all.
 CREATE FUNCTION andon.backlog(of_scope text, roughly boolean DEFAULT false) RETURNS json
-LANGUAGE plpgsql STABLE SET lock_timeout = '500ms' AS $$
+LANGUAGE plpgsql STABLE SET lock_timeout = '500ms' SET plan_cache_mode = force_custom_plan AS $$
 BEGIN
     of_scope := andon._scope(of_scope);
     RETURN (
         WITH counted AS MATERIALIZED (
-            SELECT queue, task, scopes, lane, state = 'running' AS running, jobs, exact FROM andon._census() WHERE roughly
+            SELECT lane = of_scope OR andon._falls_under(queue, task, scopes, of_scope, NULL) AS carries,
+                   state = 'running' AS running, jobs, exact
+            FROM andon._census() WHERE roughly
             UNION ALL
-            SELECT queue, task, scopes, lane, stage = 'running', count(*), true FROM andon.jobs WHERE NOT roughly
-            GROUP BY 1, 2, 3, 4, 5
+            SELECT true, stage = 'running', count(*), true FROM andon.jobs
+            WHERE NOT roughly AND (lane = of_scope OR andon._falls_under(queue, task, scopes, of_scope, NULL))
+            GROUP BY 2
         )
         SELECT json_build_object(
             'running', coalesce(sum(jobs) FILTER (WHERE running), 0),
@@ -93,7 +96,7 @@ BEGIN
             'stopped', (SELECT count(*) FROM andon.history JOIN andon.stops ON stop = epoch
                         WHERE state = 'stopped' AND scope = of_scope AND lifted IS NULL),
             'exact', (SELECT coalesce(bool_and(exact), true) FROM counted))
-        FROM counted WHERE lane = of_scope OR andon._falls_under(queue, task, scopes, of_scope, NULL));
+        FROM counted WHERE carries);
 END $$;
 SELECT andon._expose('andon.backlog', 'worker operator viewer');
 

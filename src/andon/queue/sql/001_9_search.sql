@@ -24,27 +24,40 @@ LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan SET lock_timeout
 DECLARE
     wanted andon._filter := jsonb_populate_record(NULL::andon._filter, filter);
     states text[] := coalesce(wanted.states, '{queued,running,waiting,done,failed,stopped,cancelled}');
-    stretch integer := CASE WHEN wanted.words IS NOT NULL OR wanted.scope LIKE 'task:%' THEN 15000 ELSE 50000 END;
+    stretch integer := CASE WHEN wanted.scope LIKE 'task:%' THEN 5000 WHEN wanted.words IS NULL THEN 50000 ELSE 15000 END;
     -- No job below this id has been looked at.
     horizon bigint := 0;
     ids bigint[] := '{}';
     ending andon.ending;
 BEGIN
     before := coalesce(before, 9223372036854775807);
-    IF states && '{queued,running,waiting}' THEN
-        -- Those that have started are few, and mostly at the far end, so they are sought in one go.
-        IF 'queued' = ANY (states) AND wanted.parent IS NULL THEN
+    IF 'queued' = ANY (states) THEN
+        IF wanted.parent IS NULL THEN
             horizon := greatest(horizon, (
                 SELECT id FROM andon.jobs WHERE id < before ORDER BY id DESC OFFSET stretch LIMIT 1));
         END IF;
         ids := ARRAY(
             SELECT id FROM andon.jobs
             WHERE id < before AND id >= horizon AND (wanted.parent IS NULL OR parent = wanted.parent)
-              AND ('running' = ANY (states) AND stage = 'running'
-                OR 'waiting' = ANY (states) AND stage IN ('waiting', 'parked') AND (stage = 'waiting' OR waiting_for IS NOT NULL)
-                OR 'queued' = ANY (states) AND stage NOT IN ('running', 'waiting') AND waiting_for IS NULL)
+              AND CASE WHEN stage = 'running' THEN 'running' WHEN stage = 'waiting' OR waiting_for IS NOT NULL
+                       THEN 'waiting' ELSE 'queued' END = ANY (states)
               AND andon._matches(wanted, queue, task, scopes, enqueued_at, arguments, unique_key, NULL)
-            ORDER BY CASE WHEN horizon > 0 THEN id ELSE id + 0 END DESC LIMIT most + 1);
+            ORDER BY id DESC LIMIT most + 1);
+    ELSIF states && '{running,waiting}' THEN
+        -- Those that have started are mostly at the far end, so they are sought in one go, and not by id.
+        ids := ARRAY(
+            SELECT id FROM (
+                SELECT * FROM andon.jobs WHERE 'running' = ANY (states) AND stage = 'running'
+                UNION ALL
+                SELECT * FROM andon.jobs WHERE 'waiting' = ANY (states) AND stage = 'waiting'
+                UNION ALL
+                SELECT * FROM andon.jobs
+                WHERE 'waiting' = ANY (states) AND stage = 'parked' AND lane IS NOT NULL AND waiting_for IS NOT NULL
+                OFFSET 0
+            ) AS started
+            WHERE id < before AND (wanted.parent IS NULL OR parent = wanted.parent)
+              AND andon._matches(wanted, queue, task, scopes, enqueued_at, arguments, unique_key, NULL)
+            ORDER BY id DESC LIMIT most + 1);
     END IF;
     FOREACH ending IN ARRAY enum_range(ending) LOOP
         CONTINUE WHEN ending::text <> ALL (states);

@@ -1,0 +1,204 @@
+"""The board with a million queued jobs, 5 million in history and 50 executors.
+
+python -m benchmarks.board [pages] [drain] [enqueue] [--keep DIRECTORY]
+
+The 50 executors are rows, not processes. The drain's worker is real.
+"""
+
+import argparse
+import itertools
+import json
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import psycopg
+
+import andon
+from andon.db.embedded import Server
+from andon.db.migrate import migrate
+from andon.queue import manage
+from andon.web import tokens
+from benchmarks.harness import SETTINGS, database, running, sql, wait_until
+
+app = andon.App()
+
+
+@app.task(queue="drain")
+async def nothing():
+    pass
+
+
+FILL = """
+INSERT INTO andon.history (id, enqueued_at, started_at, finished_at, state, priority, attempt,
+                           failures, queue, task, arguments, scopes, error)
+SELECT n, now(), now(), now(), CASE WHEN n % 97 = 0 THEN 'failed' ELSE 'done' END::andon.ending,
+       0, 1, 0, 'queue' || n % 5, 'task' || n % 20, '{"ticket":' || n || '}',
+       ARRAY['tenant:' || n % 200], CASE WHEN n % 97 = 0 THEN 'ValueError: no luck' END
+FROM generate_series(1, 5000000) AS n;
+INSERT INTO andon.jobs (id, enqueued_at, run_at, stage, priority, limits_version, queue, task,
+                        arguments, scopes)
+SELECT n, now(), now(), CASE WHEN n <= 5000500 THEN 'running' ELSE 'ready' END::andon.stage,
+       0, 0, 'queue' || n % 5, 'task' || n % 20, '{"ticket":' || n || '}',
+       ARRAY['tenant:' || n % 200]
+FROM generate_series(5000001, 6000500) AS n;
+ALTER TABLE andon.jobs ALTER id RESTART 6000501;
+SELECT andon.stop('tenant:7', 'looping');
+"""
+
+FLEET = """
+DELETE FROM andon.executors; DELETE FROM andon.workers; DELETE FROM andon.throughput;
+INSERT INTO andon.executors (id, name, kind, host, pid, scopes, lease, acknowledged, cleared,
+                             state, running, renewed_at)
+SELECT gen_random_uuid(), 'worker-' || n, 'worker', 'host', n, ARRAY['zone:' || n % 3], 5, 1, 1,
+       'working', 10, now() + interval '1 hour'
+FROM generate_series(1, 50) AS n;
+INSERT INTO andon.workers (executor, queues, tasks, scopes, concurrency)
+SELECT id, ARRAY(SELECT 'queue' || generate_series(0, 4)),
+       (SELECT jsonb_object_agg('task' || n, '{}'::jsonb) FROM generate_series(0, 19) AS n),
+       scopes, 10
+FROM andon.executors;
+INSERT INTO andon.outcomes (stop, executor, name, host, pid, acknowledged_at, stopped_at)
+SELECT 1, id, name, host, pid, now(), now() FROM andon.executors
+WHERE NOT EXISTS (SELECT FROM andon.outcomes);
+INSERT INTO andon.throughput (at, queue, done, failed)
+SELECT date_bin('10 s', now(), 'epoch') - n * interval '10 s', 'queue' || queue, 100, 1
+FROM generate_series(1, 8640) AS n, generate_series(0, 4) AS queue;
+ANALYZE andon.throughput;
+"""
+
+PAGES = [
+    "/",
+    "/stop",
+    "/stop?scope=tenant:3",
+    "/stops/1",
+    "/stops/1/resume",
+    "/log",
+    "/approvals",
+    "/jobs",
+    "/jobs?state=failed",
+    "/jobs?state=running",
+    "/jobs?state=waiting",
+    "/jobs?state=done&queue=none",
+    "/jobs?search=matches+nothing",
+    "/jobs?search=matches+nothing&before=4000000",
+    "/jobs?task=none",
+    "/jobs?scope=task:none",
+    "/jobs?parent=5",
+    "/jobs/97",
+    "/jobs/6000000",
+]
+
+# The board's own pace. Prometheus usually scrapes far less often.
+WINDOW_SECONDS = 2.0
+DRAIN_JOBS = 2_500_000
+
+
+def report(what, call, rounds=7):
+    times = []
+    for _ in range(rounds):
+        began = time.perf_counter()
+        call()
+        times.append((time.perf_counter() - began) * 1000)
+    print(f"| {what} | {statistics.median(times):.0f} ms | slowest {max(times):.0f} ms |")
+
+
+def pages(server, client):
+    app.status()
+    report("`app.status()`", app.status)
+    client.get("/log")
+    for path in PAGES:
+        report(f"`{path}`", lambda path=path: client.get(path).raise_for_status())
+
+
+def drain(server, client):
+    """One drain, in windows that take turns: left alone, with a board open, with a scrape."""
+    url = server.url()
+    [(first,)] = sql(url, "SELECT max(id) FROM andon.jobs")
+    for _ in range(DRAIN_JOBS // 100_000):
+        nothing.enqueue_many([{}] * 100_000)
+    sql(url, "CHECKPOINT")
+    last = nothing.enqueue().id
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        metrics = f"127.0.0.1:{free.getsockname()[1]}"
+
+    def scrape():
+        # The worker counts the queues in every window. This one is on top, so that it shows.
+        app.database.run(manage.queues())
+        client.get(f"http://{metrics}/metrics").raise_for_status()
+
+    loads = {
+        "alone": lambda: None,
+        "a board open": lambda: client.get("/").raise_for_status(),
+        "metrics": scrape,
+    }
+    rates = {name: [] for name in loads}
+    command = ("-m", "andon", "worker", "benchmarks.board:app", "--concurrency", 1000)
+    with (
+        running(url, *command, "--http", metrics) as worker,
+        psycopg.connect(url, autocommit=True) as conn,
+    ):
+
+        def reached():
+            return conn.execute("SELECT max(id) FROM andon.history").fetchone()[0]
+
+        wait_until(
+            url, f"(SELECT max(id) FROM andon.history) > {last - DRAIN_JOBS + 50_000}", [worker]
+        )
+        for name in itertools.islice(itertools.cycle(loads), 10 * len(loads)):
+            before, began = reached(), time.perf_counter()
+            loads[name]()
+            time.sleep(max(WINDOW_SECONDS - (time.perf_counter() - began), 0))
+            if (after := reached()) == last:
+                break
+            rates[name].append((after - before) / (time.perf_counter() - began))
+    for name, values in rates.items():
+        rate, error = statistics.mean(values), statistics.stdev(values) / len(values) ** 0.5
+        share = rate / statistics.mean(rates["alone"])
+        print(f"| drain, {name} | {rate:,.0f} ± {error:,.0f} jobs/s | {share:.3f}x |")
+    for table in ("jobs", "history"):
+        sql(url, f"DELETE FROM andon.{table} WHERE id > {first}")
+        sql(url, f"VACUUM andon.{table}")
+
+
+def enqueue(server, client):
+    lines = "".join(json.dumps({"ticket": n}) + "\n" for n in range(100_000)).encode()
+    with database(server) as url:
+        migrate(url)
+        command = [sys.executable, "-m", "andon", "enqueue", "task", "--file", "-", "--db", url]
+        report(
+            "`andon enqueue`, 100,000 lines",
+            lambda: subprocess.run(command, input=lines, capture_output=True, check=True),
+            rounds=3,
+        )
+
+
+def main():
+    cases = {"pages": pages, "drain": drain, "enqueue": enqueue}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(cases)}; default: all")
+    parser.add_argument("--keep", type=Path, help="build the database here once, and reuse it")
+    options = parser.parse_args()
+    with Server(options.keep, settings=SETTINGS) as server:
+        url = server.url()
+        if migrate(url) == 0:
+            sql(url, FILL)
+            sql(url, "VACUUM ANALYZE")
+        sql(url, FLEET)
+        app.database.point_at(url)
+        secret, _ = app.database.run(tokens.create("benchmark", "operate", "1h", shared=True))
+        with running(url, "-m", "andon", "web", "--port", 0) as web:
+            address = f"http://127.0.0.1:{web.stdout.readline().split()[-1].rstrip('.')}"
+            headers = {"Authorization": f"Bearer {secret}"}
+            with httpx.Client(base_url=address, headers=headers, trust_env=False) as client:
+                for name in options.cases or cases:
+                    cases[name](server, client)
+        app.close()
+
+
+if __name__ == "__main__":
+    main()
