@@ -95,7 +95,10 @@ def langchain(scene, mode, before=(), after=(), tools=None, checkpointer=None, *
         )
         return state["messages"][-1].content
 
-    run.agent = agent
+    async def arun():
+        return (await agent.ainvoke(question))["messages"][-1].content
+
+    run.agent, run.arun = agent, arun
     return run
 
 
@@ -132,15 +135,19 @@ def openai_agents(scene, mode, agent=None, **options):
             pass
         return result
 
+    async def arun():
+        return (await (stream() if mode == "stream" else runner.run(agent, "Help."))).final_output
+
     def run():
         if mode != "sync":
-            return asyncio.run(stream() if mode == "stream" else runner.run(agent, "Help."))
+            return asyncio.run(arun())
         try:
-            return runner.run_sync(agent, "Help.")
+            return runner.run_sync(agent, "Help.").final_output
         finally:
             close_default_loop()
 
-    return lambda: run().final_output
+    run.arun = arun
+    return run
 
 
 def close_default_loop():
@@ -198,7 +205,10 @@ def pydantic_ai(scene, mode, model=None, tools=None, before=(), after=(), **opti
         finally:
             close_default_loop()
 
-    run.agent = agent
+    async def arun():
+        return (await agent.run("Help.")).output
+
+    run.agent, run.arun = agent, arun
     return run
 
 

@@ -1,7 +1,6 @@
 """What every adapter is made of: a run, which is one permit, and the calls made under it."""
 
 import asyncio
-import contextlib
 import json
 import re
 import sys
@@ -16,7 +15,7 @@ from andon.db.durations import Duration, seconds
 from andon.db.names import fold
 from andon.errors import LeaseExpired, Stopped, UsageError
 from andon.stop import scopes as scope_names
-from andon.stop.guard import DEFAULT_WAIT, Block, Guard, _end_action
+from andon.stop.guard import DEFAULT_WAIT, Block, Guard, TurnedAway, _end_action
 from andon.stop.permit import Permit, current
 
 if TYPE_CHECKING:
@@ -75,7 +74,7 @@ class Run(Permit):
     It is no guarded block: only its calls hold a receipt back, so nobody has to close it.
     """
 
-    __slots__ = ("_begun", "adapter", "calls")
+    __slots__ = ("_begun", "adapter", "calls", "turned_away")
 
     def __init__(self, adapter: Adapter) -> None:
         host, outer, given = adapter.app._host(), current.get(), adapter.scopes
@@ -88,6 +87,7 @@ class Run(Permit):
             super().__init__(gate, outer.scopes | given, outer.given | given, epoch, outer)
         self.adapter = adapter
         self.calls: set[Call] = set()
+        self.turned_away: TurnedAway | None = None
         self._begun = epoch != sys.maxsize and not self.revoked
 
     def begin(self) -> None:
@@ -116,7 +116,10 @@ class Run(Permit):
 
     def end(self, why: Stopped) -> None:
         """A stop that hits one call hits the whole run, for good."""
-        if not (self._ended or isinstance(why, LeaseExpired)):
+        if isinstance(why, TurnedAway):
+            # No call starts any more. Those under way stay good, so that a job is only parked.
+            self.turned_away = self.turned_away or why
+        elif not (self._ended or isinstance(why, LeaseExpired)):
             self.revoke(why)
             self.call_back()
             for call in list(self.calls):
@@ -128,7 +131,7 @@ class Run(Permit):
         for call in list(self.calls):
             if (refusal := call.permit.refusal) and not call.abandoned:
                 self.end(refusal)
-        return self.refusal if self._begun or self._ended else None
+        return (self.refusal if self._begun else None) or self.turned_away
 
     def raise_if_hit(self) -> None:
         if refusal := self.hit:
@@ -168,7 +171,8 @@ class Call(Guard):
         self.run.calls.add(self)
 
     async def aopen(self) -> None:
-        await self.run.abegin()
+        if not self.run._begun:
+            await self.run.abegin()
         with self._admitting():
             host = self._host()
             block = None if self._action else self._try(host, None)
@@ -176,7 +180,7 @@ class Call(Guard):
         self.run.calls.add(self)
 
     def _admitting(self) -> "_Under":
-        if self.run.calls:
+        if self.run.calls or self.run.turned_away:
             self.run.raise_if_hit()
         return _Under(self.run, self.run)
 
@@ -267,7 +271,7 @@ class Call(Guard):
                 stop = stop or part.permit.refusal
         if stop:
             self.run.end(stop)
-        return stop
+        return stop or self.run.turned_away
 
     def add(self, key: Hashable, part: "Call") -> None:
         """Take over an open call that is made within this one. It ends with this at the latest."""
@@ -287,10 +291,15 @@ class Call(Guard):
         return [part for same in parts.values() for part in same]
 
     async def _close_parts(self, error: BaseException | None) -> None:
-        """All of them, even if the task is cancelled on the way."""
-        async with contextlib.AsyncExitStack() as parts:
-            for part in self._leftovers():
-                parts.push_async_callback(part.aclose, error)
+        recorded = []
+        for part in self._leftovers():
+            if part._action:
+                recorded.append(part)
+            else:
+                part.close(error)
+        if recorded:
+            # Shielded, as a part that is never closed would hold the receipt back for ever.
+            await asyncio.shield(asyncio.gather(*(part.aclose(error) for part in recorded)))
 
     def spare_task(self) -> None:
         """From now on, a stop does not cancel the task of this `async with`."""
@@ -309,6 +318,8 @@ class Call(Guard):
     def _inside(self) -> "_Under":
         if self.abandoned:
             raise Stopped("the call was cancelled")
+        if self.run.turned_away:
+            raise self.run.turned_away
         return _Under(self.run, self.permit)
 
     def _passes(self) -> bool:
@@ -316,7 +327,7 @@ class Call(Guard):
             self.permit.check()
         except LeaseExpired:
             return False
-        return not self.abandoned
+        return not (self.abandoned or self.run.turned_away)
 
     async def under(self, work: Callable[[], Awaitable[T]]) -> T:
         """Await one piece of an open call, on whichever task. A stop cancels it."""

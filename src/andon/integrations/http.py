@@ -42,7 +42,7 @@ class _Wrapper:
     """The SDKs insist on a subclass of httpx2's client. All of its state is the inner one's."""
 
     def __init__(self, adapter: Adapter, inner: Any) -> None:
-        vars(self).update(_adapter=adapter, _inner=inner)
+        vars(self).update(_adapter=adapter, _inner=inner, build_request=inner.build_request)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_inner"), name)
@@ -78,23 +78,20 @@ class _Client(_Wrapper, httpx2.Client):
 
 class _AsyncClient(_Wrapper, httpx2.AsyncClient):
     async def send(self, request: httpx2.Request, *, stream: bool = False, **options: Any) -> Any:
-        call, response = _call(self._adapter, request), None
+        call = _call(self._adapter, request)
+        if not stream:
+            async with call:
+                return await self._inner.send(request, **options)
+        response: Any = None
 
-        async def send() -> Any:
+        async def send() -> None:
             nonlocal response
             response = await self._inner.send(request, stream=True, **options)
-            return response
 
         await call.aopen()
         try:
-            reply = await call.under(send)
-            if reply.is_closed:
-                call.close()
-            else:
-                reply.stream = _AsyncBody(call, reply)
+            await call.under(send)
             call.run.raise_if_hit()
-            if not stream:
-                await reply.aread()
         except BaseException as error:
             try:
                 if response is not None:
@@ -102,7 +99,11 @@ class _AsyncClient(_Wrapper, httpx2.AsyncClient):
             finally:
                 call.close(error)
             raise
-        return reply
+        if response.is_closed:
+            call.close()
+        else:
+            response.stream = _AsyncBody(call, response)
+        return response
 
 
 class _Body(httpx2.SyncByteStream):

@@ -14,7 +14,7 @@ from agents.models import get_default_model
 
 from andon.app import App
 from andon.db.durations import Duration
-from andon.errors import UsageError
+from andon.errors import Stopped, UsageError
 from andon.integrations.core import Adapter, Call, Run
 from andon.integrations.threads import outlasting
 from andon.stop.guard import DEFAULT_WAIT
@@ -224,10 +224,16 @@ def _wrap(tool: object) -> bool:
         if not (running := _running.get()):
             return await invoke(context, arguments)
         call = running[0].run.tool(context.tool_name, context.tool_call_id, arguments)
-        if on_thread:
-            return await outlasting(call, lambda: invoke(context, arguments))
-        async with call:
-            return await invoke(context, arguments)
+        try:
+            if on_thread:
+                return await outlasting(call, lambda: invoke(context, arguments))
+            async with call:
+                return await invoke(context, arguments)
+        except Stopped:
+            if not call.run.revoked:
+                raise
+        # The whole run is about to raise it. The SDK would log a second one as a fatal error.
+        raise asyncio.CancelledError
 
     vars(guarded)["andon_wrapped"] = True
     invoker._invoke_tool_impl = guarded

@@ -50,9 +50,12 @@ class GuardCapability(AbstractCapability[Any]):
         await own._run.abegin()
         return own
 
-    async def before_node_run(self, ctx: RunContext[Any], *, node: T) -> T:
+    async def before_output_process(
+        self, ctx: RunContext[Any], *, output_context: object, output: T
+    ) -> T:
+        """An output function can act as a tool does."""
         self._run.raise_if_hit()
-        return node
+        return output
 
     async def after_run(self, ctx: RunContext[Any], *, result: T) -> T:
         self._run.raise_if_hit()

@@ -38,7 +38,8 @@ async def outlasting(call: Call, work: Callable[[], Awaitable[T]]) -> T:
         task.add_done_callback(lambda _: task.cancelled() or task.exception())
         if call not in call.run.calls:
             task.cancel()
-        elif call.permit.revoked:
+        elif call.run.hit:
+            _withdraw(task)
             # Or else the loop may close now, and cancel the task after all.
             await asyncio.wait([task])
         else:

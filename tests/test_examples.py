@@ -1,0 +1,64 @@
+"""Each example, run the way that its own opening lines say."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support import andon_cli, gone, until
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+QUIET = {"LANGSMITH_TRACING": "false", "LANGCHAIN_TRACING_V2": "false", "PYDANTIC_AI_NO_BANNER": 1}
+
+
+def test_the_support_agent_waits_for_approval_and_resume_and_sends_no_email_twice(url, worker):
+    running = worker(EXAMPLES / "support_agent.py", "--processes", 1, env=QUIET)
+    assert andon_cli("enqueue", "support", '{"ticket": 7}', url=url).returncode == 0
+    app = running.app
+    until(lambda: app.job(1).state == "waiting", 60, lambda: running.output)
+    epoch = app.stop("tool:refund", timeout=0).epoch
+    app.approve(1)
+    until(lambda: (job := app.job(1)).state == "waiting" and job.attempt == 2)
+    assert "refunded" not in running.output
+    assert andon_cli("resume", "tool:refund", "--epoch", 1, url=url).returncode == 0
+    assert (epoch, app.job(1).result(20)) == (1, "refunded")
+    running.wait_for("on its way")
+    effects = re.findall(
+        "^(looked up|email on ticket 7: \\w+|refunded 49.00)", running.output, re.M
+    )
+    assert effects == [
+        "looked up",
+        "email on ticket 7: Sorry",
+        "refunded 49.00",
+        "email on ticket 7: Your",
+    ]
+
+
+def test_the_langgraph_agent_goes_on_from_its_checkpoint(url, spawn, tmp_path):
+    def run():
+        env = {"ANDON_DATABASE_URL": url, **QUIET}
+        process = spawn("python", EXAMPLES / "langgraph_agent.py", env=env, cwd=tmp_path)
+        return process.wait(60), process.output.splitlines()
+
+    andon_cli("stop", "tool:publish", url=url)
+    assert run() == (
+        77,
+        ["researched andon cords", 'stopped: "tool:publish" was stopped at epoch 1'],
+    )
+    andon_cli("resume", "tool:publish", "--epoch", 1, url=url)
+    assert run() == (0, ["published andon cords", "The article is out."])
+
+
+@pytest.mark.skipif(not shutil.which("node"), reason="Node is not installed")
+def test_the_node_agent_and_its_tool_end_at_the_stop(url, spawn):
+    command = ("node", EXAMPLES / "node_agent.mjs")
+    run = spawn(
+        "andon", "run", "--scope", "agent:node", "--", *command, env={"ANDON_DATABASE_URL": url}
+    )
+    tool = int(run.wait_for(re.compile(r"tool with pid (\d+)\n"))[1])
+    run.wait_for("turn 1")
+    assert andon_cli("stop", "agent:node", url=url).returncode == 0
+    assert gone(tool)
+    assert run.wait() == 77
+    assert "saving my notes" in run.output
