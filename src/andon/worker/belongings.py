@@ -13,7 +13,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from types import FrameType
 from typing import Any
@@ -29,6 +29,9 @@ from andon.worker import tree
 
 # Child processes are killed this long into the grace, so that their runner need not be.
 KILL_AFTER = GRACE * 0.75
+LOOKS = 3
+
+Suspects = Callable[[], Iterable[CurrentJob]]
 
 _local = threading.local()
 # The children whose job is known, or that belong to the runner itself.
@@ -45,6 +48,7 @@ class Belongings:
         self.strays: set[psutil.Process] = set()
         # The scopes that it is counted under in the runner's tally.
         self.tallied: set[str] = set()
+        self.condemned = False
         self._ended: set[object] = set()
         self._ending_since: float | None = None
 
@@ -93,8 +97,8 @@ def _owner() -> CurrentJob | None:
 class Tracker:
     """Watches the ways of starting things. It is installed in runner processes only."""
 
-    def __init__(self, started: Callable[[CurrentJob], None]) -> None:
-        """`started` is told of each job that is about to own something."""
+    def __init__(self, started: Callable[[CurrentJob], bool]) -> None:
+        """`started` is told of each job that is about to own something. True: it may not."""
         self._started = started
         self._pid = os.getpid()
         self._seen: set[psutil.Process] = set()
@@ -104,7 +108,7 @@ class Tracker:
         if (job := _owner()) is None or os.getpid() != self._pid:
             return None
         belongings = belongings_of(job)
-        self._started(job)
+        belongings.condemned = self._started(job)
         return belongings
 
     def install(self) -> None:
@@ -130,7 +134,9 @@ class Tracker:
         @functools.wraps(original)
         def start(thread: threading.Thread) -> None:
             # A pool's own threads outlive the job that made them; what counts is the work on them.
-            belongings = None if getattr(_local, "in_pool", False) else self._of_caller()
+            # And a stop must not end the `on_stop` callbacks that it has set off.
+            exempt = getattr(_local, "in_pool", False) or thread.name.startswith("andon-")
+            belongings = None if exempt else self._of_caller()
             if belongings:
                 thread.andon_job = _owner()  # type: ignore[attr-defined]
             original(thread)
@@ -178,13 +184,26 @@ class Tracker:
         ):
             belongings.tasks.add(task)
             task.add_done_callback(belongings.tasks.discard)
+            if belongings.condemned:
+                task.cancel()
         return task
 
     def claim_all(self) -> None:
         """What the start-up hooks have left running is the runner's own."""
         _claimed.update(tree.children())
 
-    def adopt_strays(self, suspects: Callable[[], Iterable[CurrentJob]]) -> None:
+    def spent(self, jobs: Collection[CurrentJob], suspects: Suspects) -> set[CurrentJob]:
+        """Those of these that have nothing left running.
+
+        A process can leave an orphan as it ends, so its end counts only if a later look finds none.
+        """
+        for _ in range(LOOKS):
+            spent = {job for job in jobs if not (job.belongings and job.belongings.prune())}
+            if not self._adopt_strays(suspects):
+                return spent
+        return set()
+
+    def _adopt_strays(self, suspects: Suspects) -> bool:
         """A child that nobody claimed is an orphan, or came from C. Any job since may own it."""
         children = tree.children()
         if strays := children - _claimed - self._seen:
@@ -192,6 +211,7 @@ class Tracker:
             for job in suspects():
                 belongings_of(job).strays |= strays
                 self._started(job)
+        return bool(strays)
 
     def tidy(self) -> None:
         """Forget children that are gone, and reap the orphans that nobody else will."""

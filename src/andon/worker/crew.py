@@ -55,7 +55,7 @@ class Crew:
         # While frozen, no runner may act, and none is given anything.
         self.frozen_since: float | None = None
         self.broken: str | None = None
-        self.has_started = False
+        self.has_started = self.draining = False
         self.bystanders: dict[int, list[int]] = {}
         self.on_change: Callable[[], None] = lambda: None
         self.on_clear: Callable[[], None] = lambda: None
@@ -89,12 +89,12 @@ class Crew:
                 self.retire(idle[0])
 
     def dispatch(self, groups: list[Group], epoch: int, view: View) -> None:
-        """Start jobs that were claimed at `epoch`, unless a stop or a freeze has come since."""
+        """Start jobs that were claimed at `epoch`, unless a stop, freeze or drain came since."""
         now, loads = clock(), dict[RunnerHandle, list[Group]]()
         for group in groups:
             task = self._tasks[group.task]
             scopes = task.carries(group.queue, group.scopes or ()) | self._order.scopes
-            if self.frozen_since is not None or view.refusal(scopes, epoch):
+            if self.draining or self.frozen_since is not None or view.refusal(scopes, epoch):
                 for id in group.ids:
                     self._ledger.release(id, group.attempt)
                 continue
@@ -108,9 +108,16 @@ class Crew:
                 else:
                     idle = self._idle[task.runner]
                     runner = idle.pop() if idle else self._start(task.runner)
+                if runner.jobs and not runner.jobs.keys().isdisjoint(part.ids):
+                    # It would lose track of one of the two, and no stop could then end that one.
+                    self.kill(runner, Cause("handed_back", "the database went back in time", 0))
+                    self._rest(self._start("shared"))
+                    for id in part.ids:
+                        self._ledger.release(id, group.attempt)
+                    continue
                 runner.jobs.update(dict.fromkeys(part.ids, batch))
                 loads.setdefault(runner, []).append(part)
-            self.running += len(group.ids)
+                self.running += len(part.ids)
         for runner, parts in loads.items():
             runner.work.send(Run(epoch, parts))
 
@@ -120,13 +127,14 @@ class Crew:
             runner.quit_by = clock() + QUIT_SECONDS
             runner.work.send(Quit())
 
-    def kill(self, runner: RunnerHandle, doom: Cause) -> None:
+    def kill(self, runner: RunnerHandle, doom: Cause, why: str = "") -> None:
         """`doom` is what becomes of the jobs in it that are not being ended for their own sake."""
         if runner.doom is None:
             self._withdraw(runner)
             runner.doom = doom
             pid = runner.process and runner.process.pid
-            event("runner_killed", f"killing a runner: {doom.message}", logging.WARNING, pid=pid)
+            text = f"killing a runner: {why or doom.message}"
+            event("runner_killed", text, logging.WARNING, pid=pid)
         if runner.process:
             tree.kill([runner.process])
 
@@ -155,20 +163,32 @@ class Crew:
             if not runner.ready:
                 self.broken = self.broken or f"a runner ended {how} as it started"
                 self._rest_until = clock() + REST_SECONDS
-        for id, batch in runner.jobs.items():
-            if not runner.ready and id not in runner.causes:
-                self._ledger.release(id, batch.attempt)
-            elif cause := runner.causes.get(id) or runner.doom:
-                self._ledger.interrupt(id, batch, cause)
-                if cause.kind == "handed_back":
-                    for stop in runner.surveys:
-                        self.bystanders.setdefault(stop.epoch, []).append(id)
-            else:
-                self._ledger.fail(id, batch, Ending(id, "error", f"its process ended {how}"))
+        self._settle(runner, how)
         self.running -= len(runner.jobs)
         self.on_change()
         if runner.surveys:
             self.on_clear()
+
+    def _settle(self, runner: RunnerHandle, how: str) -> None:
+        """What becomes of the jobs that were in a runner when it died."""
+        for stop in runner.surveys:
+            for id in runner.tally.jobs_inside(stop.scope):
+                runner.causes.setdefault(id, Cause.of(stop.scope, stop.epoch))
+        for id, batch in runner.jobs.items():
+            cause = runner.causes.get(id) or runner.doom
+            if not runner.ready and not (cause and cause.kind == "timed_out"):
+                self._ledger.release(id, batch.attempt)
+            elif cause is None:
+                self._ledger.fail(id, batch, Ending(id, "error", f"its process ended {how}"))
+            elif cause.kind != "handed_back":
+                self._ledger.interrupt(id, batch, cause)
+            else:
+                for stop in runner.surveys:
+                    self.bystanders.setdefault(stop.epoch, []).append(id)
+                if self.frozen_since is None:
+                    self._ledger.interrupt(id, batch, cause)
+                else:
+                    self._ledger.defer(id, batch, cause)
 
     def _start(self, kind: str) -> RunnerHandle:
         runner = RunnerHandle(next(self._numbers), kind)
@@ -203,7 +223,8 @@ class Crew:
             case Hit() if message.id in runner.jobs:
                 cause = Cause("stopped", message.why, clock() + GRACE, message.stop)
                 runner.causes.setdefault(message.id, cause)
-            case Clear():
+            # One that is on its way out is clear when it has gone, with all that it could hide.
+            case Clear() if runner.usable:
                 runner.surveys = {
                     s: at for s, at in runner.surveys.items() if s.epoch != message.stop
                 }
@@ -227,8 +248,9 @@ class Crew:
         for ending in report.endings:
             cause = runner.causes.pop(ending.id, None)
             self._ledger.end(ending.id, runner.jobs.pop(ending.id), ending, cause)
-            # An exception raised at an arbitrary point can leave a lock held or a client broken.
-            if ending.kind == "interrupted" and runner.kind == "sync":
+            # An exception raised at an arbitrary point can leave a lock held or a client broken,
+            # and only the end of the process reaches work that was handed to its standing pools.
+            if ending.kind == "interrupted" and runner.kind != "shared":
                 self.retire(runner)
         self.running -= len(report.done) + len(report.endings)
         if runner.kind != "shared" and runner.usable:

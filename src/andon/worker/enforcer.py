@@ -26,13 +26,14 @@ class Enforcer:
         self._ledger = ledger
         self._has_time_limits = has_time_limits
         self._gone_since: dict[int, float] = {}
+        # As of the latest stop.
+        self._view = View()
 
     def enforce(self, stop: Stop, view: View) -> None:
         """The runners' gates already refuse it. This ends what was running."""
         heard_at, deadline = view.revoked[stop.scope][0], clock() + GRACE
-        cause = Cause(
-            "stopped", f'"{stop.scope}" was stopped at epoch {stop.epoch}', deadline, stop.epoch
-        )
+        cause = Cause.of(stop.scope, stop.epoch, deadline)
+        self._view = view
         for runner in list(self._crew.runners.values()):
             hit = [
                 id
@@ -131,17 +132,13 @@ class Enforcer:
                         runner.orders.send(Revoke(ids, why))
             for stop, deadline in runner.surveys.items():
                 if frozen or deadline < now:
-                    why = f'"{stop.scope}" was stopped at epoch {stop.epoch}'
-                    self._kill_for(runner, Cause("stopped", why, 0, stop.epoch))
+                    self._kill_for(runner, Cause.of(stop.scope, stop.epoch))
             if runner.quit_by is not None and runner.quit_by < now:
                 self._crew.kill(runner, Cause("handed_back", "its shut-down took too long", 0))
 
     def _kill_for(self, runner: RunnerHandle, cause: Cause) -> None:
-        # A job with a process to itself is no bystander, even if it was too stuck to say so.
-        if runner.kind == "shared":
-            why = f"its process was killed to end other work ({cause.message})"
-            cause = Cause("handed_back", why, 0)
-        self._crew.kill(runner, cause)
+        why = f"its process was killed to end other work ({cause.message})"
+        self._crew.kill(runner, Cause("handed_back", why, 0), cause.message)
 
     def freeze(self) -> None:
         tree.freeze(processes(self._crew.runners.values()))
@@ -160,6 +157,7 @@ class Enforcer:
         for batch in {batch for each in runners for batch in each.jobs.values()}:
             batch.started_at += pause
         self._crew.frozen_since = None
+        self._ledger.decide(self._view)
         tree.thaw(processes(runners))
         if runners:
             event("thawed", f"work goes on after {pause:.1f} s frozen", jobs=self._crew.running)

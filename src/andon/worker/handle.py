@@ -19,7 +19,7 @@ from andon.stop.grant import GRACE
 from andon.worker import tree
 from andon.worker.ledger import Batch, Cause
 from andon.worker.messages import Fork, Outlet, frame
-from andon.worker.mirror import COUNTERS, Tally, shared_memory
+from andon.worker.mirror import TALLY_BYTES, Tally, shared_memory
 
 
 class RunnerHandle:
@@ -30,7 +30,7 @@ class RunnerHandle:
         work, their_work = socket.socketpair()
         orders, their_orders = socket.socketpair()
         self.work, self.orders = Outlet(work, loop), Outlet(orders, loop)
-        memory = shared_memory(COUNTERS * 4)
+        memory = shared_memory(TALLY_BYTES)
         self.tally = Tally(memory)
         self.their_descriptors = [their_work.detach(), their_orders.detach(), memory]
         self.process: psutil.Process | None = None

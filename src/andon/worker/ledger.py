@@ -9,6 +9,7 @@ from andon.observe.log import event
 from andon.queue.claim import MAX_RESULT_BYTES, Done, Outcome
 from andon.queue.task import TaskSpec
 from andon.stop.clock import clock
+from andon.stop.gate import View
 from andon.worker.messages import Ending
 
 MAX_OUTCOMES = 1000
@@ -37,11 +38,16 @@ class Cause:
     deadline: float
     stop: int = 0
 
+    @classmethod
+    def of(cls, scope: str, stop: int, deadline: float = 0) -> "Cause":
+        return cls("stopped", f'"{scope}" was stopped at epoch {stop}', deadline, stop)
+
 
 class Ledger:
     def __init__(self) -> None:
         self._done: deque[Done] = deque()
         self._outcomes: list[Outcome] = []
+        self._deferred: dict[int, tuple[Batch, Cause]] = {}
         self._offered = (0, 0)
         # A large batch that is being stored on a connection of its own.
         self.aside: list[Done] = []
@@ -85,7 +91,7 @@ class Ledger:
 
     def ids(self) -> set[int]:
         done = {id for each in (*self._done, *self.aside) for id in each.ids}
-        return done | {each.id for each in self._outcomes}
+        return done.union([each.id for each in self._outcomes], self._deferred)
 
     def stops(self) -> set[int | None]:
         """The stops whose interrupted jobs the database still shows as running."""
@@ -139,6 +145,16 @@ class Ledger:
                 self._add(batch, Outcome(id, 0, "released", why))
             case "handed_back":
                 self.fail(id, batch, Ending(id, "fatal", f"{why}, and it has retries=0"))
+
+    def defer(self, id: int, batch: Batch, cause: Cause) -> None:
+        """Killed while cut off. It may not go back before it is known that no stop was missed."""
+        self._deferred[id] = (batch, cause)
+
+    def decide(self, view: View) -> None:
+        deferred, self._deferred = self._deferred, {}
+        for id, (batch, cause) in deferred.items():
+            missed = view.refusal(batch.scopes, batch.epoch)
+            self.interrupt(id, batch, Cause.of(missed.scope, missed.epoch) if missed else cause)
 
     def fail(self, id: int, batch: Batch, ending: Ending) -> None:
         task = batch.task

@@ -3,6 +3,7 @@
 So a stop is enforced, and acknowledged, even in a runner that is blocked or frozen.
 """
 
+import itertools
 import mmap
 import os
 import struct
@@ -26,6 +27,9 @@ MIRROR_BYTES = HEADER_BYTES + 2 * SLOT_BYTES
 _PREFIX = struct.Struct("II")
 
 COUNTERS = 16384
+# Each is two numbers: a job's id, and the hash of a scope that one of its open guards adds.
+SEATS = 131072
+TALLY_BYTES = (COUNTERS + 2 * SEATS) * 8
 
 
 def shared_memory(size: int) -> int:
@@ -46,9 +50,8 @@ class MirrorWriter:
         self._page = memoryview(self._memory)[:HEADER_BYTES].cast("d")
         self._page[DEADLINE], self._page[EPOCH] = float("-inf"), -1
 
-    def publish(self, gate: Gate) -> None:
+    def publish(self, view: View, deadline: float) -> None:
         """The view, then the epoch, then the deadline: the opposite of a check's order."""
-        deadline, view = gate.page[DEADLINE], gate.view()
         if view.epoch != self._page[EPOCH]:
             data, slot = msgspec.msgpack.encode(view), 1 - int(self._page[SLOT])
             if (size := _PREFIX.size + len(data)) > SLOT_BYTES:
@@ -83,16 +86,42 @@ class Tally:
     """How many guards and leftovers in one runner carry each scope, by the scope's hash.
 
     It may say that a runner has a scope when it has not, which costs a question; never the reverse.
+    It also says which jobs are inside which guards, as a runner that is killed cannot.
     """
 
     def __init__(self, descriptor: int) -> None:
-        self._counts = memoryview(mmap.mmap(descriptor, COUNTERS * 4)).cast("i")
+        numbers = memoryview(mmap.mmap(descriptor, TALLY_BYTES)).cast("q")
+        self._counts = numbers[:COUNTERS]
+        self._jobs, self._hashes = numbers[COUNTERS::2], numbers[COUNTERS + 1 :: 2]
+        self._unused = iter(range(SEATS))
+        self._vacated: list[int] = []
         self._lock = threading.RLock()
 
     def add(self, scopes: Iterable[str], count: int) -> None:
         with self._lock:
             for scope in scopes:
                 self._counts[zlib.crc32(scope.encode()) % COUNTERS] += count
+
+    def seat(self, job: int, scopes: Iterable[str]) -> list[int]:
+        seats = []
+        with self._lock:
+            for scope in scopes:
+                if (seat := self._vacated.pop() if self._vacated else next(self._unused, -1)) >= 0:
+                    self._hashes[seat] = zlib.crc32(scope.encode()) + 1
+                    self._jobs[seat] = job
+                    seats.append(seat)
+        return seats
+
+    def vacate(self, seats: list[int]) -> None:
+        for seat in seats:
+            self._jobs[seat] = 0
+        self._vacated += seats
+
+    def jobs_inside(self, scope: str) -> set[int]:
+        wanted = zlib.crc32(scope.encode()) + 1
+        # Seats are used in order, and one that has been used keeps a hash.
+        used = zip(self._jobs, itertools.takewhile(bool, self._hashes), strict=False)
+        return {job for job, hashed in used if job and hashed == wanted}
 
     def __contains__(self, scope: str) -> bool:
         return self._counts[zlib.crc32(scope.encode()) % COUNTERS] != 0

@@ -75,7 +75,8 @@ class Nursery:
         deadline = self._gate.page[DEADLINE]
         if (left := deadline - self._freeze_lead - clock()) > 0:
             return left
-        if deadline > self._frozen_at_deadline:
+        # A service manager follows its SIGTERM with SIGCONT to every process.
+        if deadline > self._frozen_at_deadline or any(map(_is_moving, self._runners)):
             self._frozen_at_deadline = deadline
             tree.freeze(self._runners)
             self._channel.send(Froze())
@@ -142,6 +143,13 @@ class Nursery:
         finally:
             _flush_output()
             os._exit(code)
+
+
+def _is_moving(process: psutil.Process) -> bool:
+    try:
+        return process.status() not in tree.AT_REST + tree.GONE
+    except psutil.Error:
+        return False
 
 
 def _pass_on_alerts(channel: Channel, callback: Any) -> NoReturn:

@@ -69,7 +69,8 @@ class Steward(Host):
         self._tally = tally
         self._orders = orders
         self._reports = reports
-        self._blocks: set[Block] = set()
+        # With the seats that each has in the tally.
+        self._blocks: dict[Block, list[int]] = {}
         # Revoked jobs whose handlers have returned, and ended jobs that left something running.
         self._winding: set[CurrentJob] = set()
         self._lingering: set[CurrentJob] = set()
@@ -88,11 +89,16 @@ class Steward(Host):
             self._told_scopes |= block.given
             self._reports.send(Scopes(list(block.given)))
         self._tally.add(block.scopes, 1)
-        self._blocks.add(block)
+        job = block.job
+        self._blocks[block] = (
+            self._tally.seat(job.id, block.scopes - job.scopes)
+            if isinstance(job, CurrentJob)
+            else []
+        )
 
     def close(self, block: Block) -> None:
         self._revoke_around(block)
-        self._blocks.discard(block)
+        self._tally.vacate(self._blocks.pop(block, []))
         self._tally.add(block.scopes, -1)
 
     def why_no_grant(self) -> str:
@@ -128,7 +134,8 @@ class Steward(Host):
         """These are about to be reported. What they leave behind stays under their scopes."""
         if tree.has_children():
             with self._lock:
-                self.tracker.adopt_strays(self._suspects)
+                for job in set(ended) - self.tracker.spent(ended, self._suspects):
+                    self._hold(job, job.scopes)
         for job in ended:
             del self.jobs[job.id]
             if job.belongings:
@@ -136,9 +143,14 @@ class Steward(Host):
                     if job.belongings.prune() or job.belongings.tallied:
                         self._hold(job, job.scopes)
 
-    def _hold_if_over(self, job: CurrentJob) -> None:
-        if self.jobs.get(job.id) is not job:
-            self._hold(job, job.scopes)
+    def _hold_if_over(self, job: CurrentJob) -> bool:
+        """True if it may start nothing more, as when a timer of its fires after a stop."""
+        if not self._is_over(job):
+            return False
+        self._hold(job, job.scopes)
+        if revoked := job.revoked:
+            self._revoking = True
+        return revoked
 
     def _hold(self, job: CurrentJob, scopes: Any) -> None:
         with self._lock:
@@ -197,8 +209,7 @@ class Steward(Host):
         # Only what had returned before this look at the processes can be found gone by it.
         returned = {job for job in self._suspects() if job in self._winding or self._is_over(job)}
         revoked = {job for job in self._suspects() if job.revoked}
-        idle = {job for job in returned if not (job.belongings and job.belongings.prune())}
-        self.tracker.adopt_strays(self._suspects)
+        idle = self.tracker.spent(returned, self._suspects)
         others = (job for job in list(self.jobs.values()) if job not in revoked and job.belongings)
         shared = {stray for job in others for stray in job.belongings.strays}
         on_threads = jobs_on_other_threads() if revoked else set()
@@ -250,10 +261,7 @@ class Steward(Host):
 
     def _tidy(self) -> None:
         self._tidied_at = clock()
-        idle = [job for job in self._lingering if self._is_over(job) and not job.belongings.prune()]
-        # A process that has just ended may have left an orphan.
-        self.tracker.adopt_strays(self._suspects)
-        for job in idle:
+        for job in self.tracker.spent(list(filter(self._is_over, self._lingering)), self._suspects):
             if not job.belongings.prune():
                 self._forget(job)
         for job in list(self.jobs.values()):

@@ -148,9 +148,12 @@ class Supervisor:
         crew.on_change, crew.on_clear = feeder.claim.hurry, self._keeper.hurry
         crew.on_scopes = self._keeper.note_scopes
         feeder.hurry_renewal = self._keeper.hurry
+        upkeep.on_restart = feeder.doubt
         self._failure: BaseException | None = None
         self._drain_until: float | None = None
         self._ticked_at = clock()
+        # The gate's deadline, and the one that the work is held to.
+        self._offered = self._deadline = float("-inf")
 
     async def run(self) -> None:
         self._loop.set_exception_handler(self._on_bug)
@@ -224,15 +227,21 @@ class Supervisor:
             else:
                 crew.kill(runner, Cause("handed_back", "its worker was shut down", 0))
         await self._until(lambda: not crew.runners, 15)
-        await self._until(lambda: not self._ledger, FLUSH_SECONDS)
-        self._upkeep.check_in.hurry()
-        await self._until(lambda: self._upkeep.counted or self._upkeep.check_in.trouble, 1)
+        # Chores take turns, so after a check-in no claim is still on its way.
+        upkeep, since = self._upkeep, clock()
+
+        def flushed() -> bool:
+            upkeep.check_in.hurry()
+            checked_in = upkeep.checked_in_at > since and upkeep.counted
+            return not self._ledger and bool(checked_in or upkeep.check_in.trouble)
+
+        await self._until(flushed, FLUSH_SECONDS)
 
     def _drain(self) -> None:
         """A second signal ends the wait."""
         again = self._drain_until is not None
         self._drain_until = clock() + (0 if again else self._settings.drain)
-        self._feeder.draining = True
+        self._feeder.draining = self._crew.draining = True
         for runner in self._crew.runners.values():
             runner.orders.send(Drain())
         if not (again or self._failure):
@@ -277,9 +286,13 @@ class Supervisor:
             self._feeder.reconcile.hurry()
 
     def granted(self, news: Sequence[Stop]) -> None:
-        self._mirror.publish(self._gate)
-        grant = (list(news), self._gate.view(), self._gate.page[DEADLINE])
-        self._loop.call_soon_threadsafe(self._on_grant, *grant)
+        view, offered = self._gate.view(), self._gate.page[DEADLINE]
+        if offered > self._offered:
+            # Until a stop is acknowledged, its receipt may take this worker to have expired with
+            # the grant before it. So the grant that brings a stop counts only from the next.
+            self._deadline, self._offered = self._offered if news else offered, offered
+        self._mirror.publish(view, self._deadline)
+        self._loop.call_soon_threadsafe(self._on_grant, list(news), view, self._deadline)
 
     def _on_grant(self, news: list[Stop], view: View, deadline: float) -> None:
         feeder = self._feeder
@@ -311,6 +324,12 @@ class Supervisor:
     def _forward_alerts(self, order: Fork) -> Callable[[Alert], None]:
         herald = RunnerHandle(0, order.kind)
         self._nursery.fork(order, herald)
+
+        def on_death() -> None:
+            herald.close()
+            self._fail(AndonError("the process that runs the alert callback has died"))
+
+        self._loop.add_reader(herald.work.socket.fileno(), on_death)
 
         def tell(alert: Alert) -> None:
             self._loop.call_soon_threadsafe(herald.work.send, Tell(dataclasses.asdict(alert)))

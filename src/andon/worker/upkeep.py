@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 
 import msgspec
@@ -27,6 +27,7 @@ DEPTH_SECONDS = 5.0
 
 
 class CheckIn(msgspec.Struct):
+    incarnation: str
     cancelled: list[tuple[int, int]]
     gone: list[str]
 
@@ -53,6 +54,9 @@ class Upkeep:
         self._rescued: set[Lease] = set()
         self._unserved: set[manage.Unserved] = set()
         self._pruned_to = 0
+        self._incarnation: str | None = None
+        self.on_restart: Callable[[], None] = lambda: None
+        self.checked_in_at = float("-inf")
         self.queues: list[manage.QueueStatus] = []
         self.check_in = Chore(self._check_in, 1.0)
         self._cron = Chore(self._tick, NEVER)
@@ -79,7 +83,11 @@ class Upkeep:
             if outcome in ("done", "failed"):
                 counts.setdefault(queue, [0, 0])[outcome == "failed"] += count
         news = yield from call_json(CheckIn, "check_in", self._executor, as_json(counts))
-        self._counted = finished
+        self._counted, self.checked_in_at = finished, clock()
+        # A pooler can hide a restart, failover or restore, which may have undone claims.
+        if self._incarnation not in (None, news.incarnation):
+            self.on_restart()
+        self._incarnation = news.incarnation
         if news.cancelled:
             self._enforcer.cancel(dict(news.cancelled))
         for executor in news.gone:

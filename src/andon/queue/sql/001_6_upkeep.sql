@@ -71,7 +71,7 @@ BEGIN
             SELECT id, queue, task, scopes, limits_version FROM andon.jobs
             WHERE stage = 'ready' AND queue = name COLLATE "C" ORDER BY -priority, id LIMIT among) AS front
         WHERE rules.stops ? ('task:' || andon._fold(task))
-           OR NOT andon._unhindered(queue, task, scopes, limits_version, rules.stops, rules.limits_version));
+           OR NOT andon._unhindered(queue, task, scopes, limits_version, rules.stops, rules.limits_version, rules.broad));
 END $$;
 
 -- Adds a worker's counts of ended attempts. Returns its jobs that were cancelled, and the workers
@@ -84,6 +84,7 @@ BEGIN
     FROM jsonb_each(counts) ORDER BY key
     ON CONFLICT (at, queue) DO UPDATE SET done = sums.done + excluded.done, failed = sums.failed + excluded.failed;
     RETURN json_build_object(
+        'incarnation', andon._incarnation(),
         'cancelled', ARRAY(SELECT json_build_array(id, attempt) FROM andon.jobs WHERE cancelled AND executor = holder),
         'gone', ARRAY(
             SELECT executor FROM andon.workers WHERE NOT EXISTS (SELECT FROM andon.executors WHERE id = executor)));

@@ -1,0 +1,1 @@
+from tests.worker.helpers import pulses, start  # noqa: F401

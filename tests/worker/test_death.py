@@ -1,0 +1,98 @@
+"""Work dies with its worker, and other workers take the jobs back."""
+
+import os
+import signal
+
+import pytest
+
+from tests.support import gone, sql, until
+from tests.worker.helpers import SHORT_LEASE, frozen, nursery, reaches
+
+KILLS = {
+    "supervisor": lambda worker: worker.signal(signal.SIGKILL),
+    "group": lambda worker: os.killpg(worker.pid, signal.SIGKILL),
+    "nursery": lambda worker: nursery(worker).kill(),
+}
+
+
+@pytest.mark.parametrize("cut_off", [False, True], ids=["running", "frozen"])
+@pytest.mark.parametrize("victim", KILLS)
+def test_work_dies_with_its_worker(start, pulses, url, link, victim, cut_off):
+    worker = start(via=link.url(url), lease=1)
+    tasks = worker.module
+    tasks.shared.enqueue("shared", leaves="subprocess")
+    tasks.plain.enqueue("daemon", leaves="grandchild", stay=False).result(20)
+    tasks.plain.enqueue("gil", "gil")
+    pulses.seen("shared", "daemon", "gil")
+    if cut_off:
+        link.cut()
+        until(lambda: all(frozen(pulses.pid(name)) for name in ("gil", "shared.start")))
+
+    KILLS[victim](worker)
+
+    until(lambda: set(worker.descendants()) == set())
+    assert gone(pulses.pid("daemon"))
+    if victim == "nursery":
+        link.heal()
+        assert worker.wait() == 1
+        assert "the process that starts the runners has died" in worker.output
+
+
+def test_a_dead_workers_jobs_are_rescued_but_a_stopped_one_stays_stopped(start, pulses):
+    dead = start(lease=1)
+    tasks = dead.module
+    retried, once = tasks.shared.enqueue("retried"), tasks.shared_once.enqueue("once")
+    stopped = tasks.plain.using(scopes=["tenant:acme"]).enqueue("stopped")
+    pulses.wait("retried", "once", "stopped")
+    dead.signal(signal.SIGKILL)
+    until(lambda: not dead.descendants())
+    dead.app.resume("tenant:acme", dead.app.stop("tenant:acme", timeout=0).epoch)
+    pulses.release("retried", "once", "stopped")
+
+    rescuer = start("--rescue-after", 0)
+
+    assert (retried.result(20), retried.attempt) == ("retried", 2)
+    assert (once.state, once.error) == ("failed", "its worker was lost")
+    assert stopped.state == "stopped"
+    assert [pulses.count(f"{name}.start") for name in ("once", "stopped")] == [1, 1]
+    rescuer.wait_event("rescued")
+
+
+def test_a_job_that_was_rescued_never_runs_again_in_its_old_worker(start, pulses, url, link):
+    old = start(via=link.url(url), lease=SHORT_LEASE)
+    job = old.module.plain.enqueue("job")
+    pulses.wait("job")
+    zombie = pulses.pid("job")
+    start("--rescue-after", 0)
+
+    link.cut()
+    until(lambda: pulses.count("job.start") == 2)
+    link.heal()
+    until(lambda: gone(zombie))
+
+    pulses.wait("job")
+    pulses.release("job")
+    assert (job.result(20), job.attempt) == ("job", 2)
+    acts = [int(line.split()[0]) == zombie for line in pulses.lines("job")]
+    assert acts == sorted(acts, reverse=True)
+
+
+def test_a_claim_whose_reply_was_lost_is_given_back(start, pulses, url, admin_url):
+    worker = start()
+    worker.module.shared.enqueue("first", "none").result(20)
+    job = worker.module.shared_once.using(delay=600).enqueue("job", "none")
+    sql(
+        url,
+        """UPDATE andon.jobs SET stage = 'running', attempt = 1, epoch = 0,
+               executor = (SELECT executor FROM andon.workers)""",
+    )
+
+    sql(
+        admin_url,
+        """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+           WHERE datname = current_database() AND pid <> pg_backend_pid()""",
+    )
+
+    assert job.result(20) == "job"
+    reaches(job, "done")
+    assert pulses.count("job.start") == 1
