@@ -6,6 +6,7 @@ import signal
 import pytest
 
 import andon
+from andon.cli.stop import stop_at_once
 from andon.db.migrate import grant
 from tests.stop.helpers import LONG_LEASE, SHORT_LEASE, held, use
 from tests.stop.terminal import Terminal
@@ -72,6 +73,7 @@ def test_a_typo_is_recorded_but_exits_3_with_near_names(agent, andon_cli, url, f
     assert done.returncode == 3
     assert "Did you mean: agent:aria" in done.stdout
     assert [stop.scope for stop in agent.status().stops] == ["agent:arai"]
+    assert flags or "matched nothing" in andon_cli("status", url=url).stdout
 
 
 def test_a_stop_that_cannot_be_made_says_so(andon_cli, url, link):
@@ -95,6 +97,21 @@ def test_a_stop_imports_nothing_heavy(agent, andon_cli, url):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "psycopg" in imported
     assert not imported & {"rich", "httpx", "sqlglot", "psutil", "andon.app"}
+
+
+def test_the_quick_parser_takes_only_what_is_well_formed(agent, url, capsys):
+    for arguments in (
+        ["--help"],
+        ["all", "--help"],
+        ["all", "--reason"],
+        ["a", "b"],
+        ["all", "--no"],
+    ):
+        stop_at_once(["--db", url, *arguments])
+    assert agent.status().stops == []
+    with pytest.raises(SystemExit, match="0"):
+        stop_at_once(["--reason=why", "all", "--db", url, "--no-wait", "--json"])
+    assert json.loads(capsys.readouterr().out)["reason"] == "why"
 
 
 def test_a_drill_times_each_executor_and_stops_no_work(agent, cli):

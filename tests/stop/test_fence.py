@@ -37,6 +37,7 @@ def test_it_reads_stops_that_the_executor_has_not_heard_of(make_app, url, link):
         permit.check()
         with pytest.raises(andon.Stopped):
             permit.fence(conn)
+    assert permit.revoked
     assert sql(url, "SELECT to_regclass('effects')") == [(None,)]
     link.heal()
 

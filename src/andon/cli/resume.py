@@ -50,8 +50,9 @@ def resume(
 
 def stops_table(stops: list[StopInForce]) -> str:
     rows = [
-        (stop.epoch, stop.scope, stop.state, receipts.moment(stop.at), stop.who, stop.reason)
+        (stop.epoch, stop.scope, state, receipts.moment(stop.at), stop.who, stop.reason)
         for stop in stops
+        for state in [stop.state if stop.known else "matched nothing"]
     ]
     return common.table(("epoch", "stop of", "receipt", "since", "by", "reason"), rows)
 

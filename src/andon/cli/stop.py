@@ -1,5 +1,6 @@
 """`andon stop` and `andon receipt`. Somebody is waiting for these, so they import little."""
 
+import argparse
 import contextlib
 import sys
 from typing import Annotated
@@ -52,12 +53,34 @@ def stop(
             why = f" ({error})" if str(error) else ""
             warn(f"Stop {epoch} is recorded, but not confirmed{why}.")
             warn(f"See how it stands: andon receipt {epoch}")
-            raise typer.Exit(common.UNCONFIRMED) from None
+            sys.exit(common.UNCONFIRMED)
     if json:
         common.print_json(found)
     else:
         common.say(receipts.render(found))
-    raise typer.Exit(_exit_code(found, recorded_is_enough=no_wait))
+    sys.exit(_exit_code(found, recorded_is_enough=no_wait))
+
+
+def stop_at_once(arguments: list[str]) -> None:
+    """Run a well-formed `andon stop` without Typer's parser, whose imports would double its time.
+
+    It returns only if the arguments need Typer's help or error message.
+    """
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("scope", nargs="?")
+    for name in ("--reason", "--key", "--timeout", "--db"):
+        parser.add_argument(name, default=argparse.SUPPRESS)
+    for name in ("--no-wait", "--json"):
+        parser.add_argument(name, action="store_true")
+    try:
+        options, unknown = parser.parse_known_args(arguments)
+    except argparse.ArgumentError:
+        return
+    if options.scope and not unknown:
+        try:
+            stop(**vars(options))
+        except AndonError as error:
+            common.fail(error)
 
 
 def receipt(
@@ -85,7 +108,7 @@ def receipt(
         common.say(receipts.render(found))
         if around is not None:
             common.say("\n" + receipts.render_actions(found, around))
-    raise typer.Exit(_exit_code(found))
+    sys.exit(_exit_code(found))
 
 
 def warn(text: str) -> None:

@@ -19,7 +19,11 @@ def fence(permit: Permit, installation: str, autocommit: bool) -> Op[None]:
         )
     # SQL goes first, because its refusal aborts the transaction, whoever catches the exception.
     arguments = [sorted(permit.scopes), permit.epoch, *permit.identity(), installation]
-    yield from refusable(explained(Query(FENCE, arguments)))
+    try:
+        yield from refusable(explained(Query(FENCE, arguments)))
+    except Stopped as refusal:
+        permit.revoke(refusal)  # Its executor may not have heard yet.
+        raise
     permit.check()
 
 

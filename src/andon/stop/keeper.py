@@ -26,6 +26,7 @@ from andon.stop.vigil import Lease, Vigil
 
 RENEW_SECONDS = 1.0
 RETRY_SECONDS = 0.25
+LINGER_SECONDS = 0.03
 TIDY_SECONDS = 60.0
 # Scopes are reported again this often while in use, so that unused ones can be forgotten.
 SCOPES_SECONDS = 3600.0
@@ -63,7 +64,7 @@ class Keeper:
         self._patience = max(gate.lease / 2, 1.5)
         self._connection: Connection | None = None
         self._requests: deque[tuple[Query, Future[Rows]]] = deque()
-        self._hurried = self._closing = False
+        self._hurried = self._lingering = self._closing = False
         self._work_is_gone: Callable[[], bool] = bool
         self._vigil = Vigil()
         self._looked_at = self._tidied_at = self._scopes_due = float("-inf")
@@ -77,6 +78,10 @@ class Keeper:
         """Renew now, as there is something to report."""
         self._hurried = True
         self._ring()
+
+    def linger(self) -> None:
+        """From `granted`: the work is likely to end at once, and one report can then say it all."""
+        self._lingering = True
 
     def note_scopes(self, scopes: Iterable[str]) -> None:
         """Make these known to `andon scopes`, and to the receipt of a stop that names them."""
@@ -136,8 +141,9 @@ class Keeper:
         while not self._closing:
             connection = self._connection
             if connection and not connection.closed and connection.notifications():
-                self._hurried = True
+                self._lingering = False
                 ops.run(self.holder.peek(), self._fetch)
+                due = min(due, clock() + LINGER_SECONDS * self._lingering)
             if self._hurried or clock() >= due:
                 self._hurried, due = False, clock() + self._interval
                 ops.run(self._renew(), self._fetch)

@@ -104,6 +104,8 @@ class LocalHost(Host):
             for block in list(self._blocks):
                 if block.revoked:
                     block.interrupt()
+                    if keeper := self._keeper:
+                        keeper.linger()
 
     def condition(self, stops: Sequence[Stop]) -> Condition:
         blocks, view = list(self._blocks), self.gate.view()

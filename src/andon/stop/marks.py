@@ -8,7 +8,6 @@ import tempfile
 from pathlib import Path
 
 import msgspec
-import platformdirs
 
 from andon.observe.log import event
 from andon.stop.gate import Stop
@@ -29,15 +28,18 @@ class Marks:
     """
 
     def __init__(self, address: str) -> None:
+        import platformdirs
+
         self._address = hashlib.sha256(address.encode()).hexdigest()[:16]
-        self._root = platformdirs.user_state_path("andon")
+        self._root = platformdirs.user_state_dir("andon")
         self._warned = False
 
     def load(self, installation: str) -> Memory | None:
         folder = self._folder(installation)
         for epoch in reversed(_epochs(folder)):
             try:
-                return msgspec.json.decode((folder / f"{epoch}.json").read_bytes(), type=Memory)
+                with open(f"{folder}/{epoch}.json", "rb", buffering=0) as file:
+                    return msgspec.json.decode(file.read(), type=Memory)
             except FileNotFoundError:
                 if epoch not in _epochs(folder):  # A higher one has just replaced it.
                     return self.load(installation)
@@ -46,7 +48,7 @@ class Marks:
         return None
 
     def save(self, installation: str, memory: Memory) -> None:
-        folder = self._folder(installation)
+        folder = Path(self._folder(installation))
         try:
             folder.mkdir(0o700, parents=True, exist_ok=True)
             descriptor, name = tempfile.mkstemp(dir=folder)
@@ -54,8 +56,10 @@ class Marks:
                 with open(descriptor, "wb") as file:
                     file.write(msgspec.json.encode(memory))
                     file.flush()
+                    # Named before it is synced, so that the executors beside this one do not
+                    # all write it too. The lower file stays until this one is safe.
+                    os.replace(name, folder / f"{memory.epoch}.json")
                     os.fsync(descriptor)
-                os.replace(name, folder / f"{memory.epoch}.json")
             finally:
                 Path(name).unlink(missing_ok=True)
             descriptor = os.open(folder, os.O_RDONLY)
@@ -69,8 +73,8 @@ class Marks:
         except OSError as error:
             self._warn(error)
 
-    def _folder(self, installation: str) -> Path:
-        return self._root / f"{installation}-{self._address}"
+    def _folder(self, installation: str) -> str:
+        return f"{self._root}/{installation}-{self._address}"
 
     def _warn(self, error: Exception) -> None:
         if not self._warned:
@@ -85,7 +89,7 @@ class Marks:
             )
 
 
-def _epochs(folder: Path) -> list[int]:
+def _epochs(folder: str | Path) -> list[int]:
     with contextlib.suppress(OSError):
         names = (name.removesuffix(".json") for name in os.listdir(folder) if "." in name)
         return sorted(int(name) for name in names if name.isdecimal())

@@ -17,6 +17,8 @@ class StopInForce(msgspec.Struct, frozen=True):
     at: datetime
     # The last stage that an observer stored.
     state: ReceiptState
+    # False if its observer found nothing that carries the scope.
+    known: bool
 
 
 class Executor(msgspec.Struct, frozen=True):

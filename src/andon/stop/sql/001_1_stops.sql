@@ -161,9 +161,15 @@ BEGIN
 END $$;
 SELECT andon._expose('andon.announce', 'worker operator');
 
-CREATE FUNCTION andon._in_log(at_epoch bigint, entry uuid) RETURNS boolean LANGUAGE sql STABLE
-RETURN EXISTS (SELECT FROM andon.log WHERE epoch = at_epoch AND id = entry)
-    OR EXISTS (SELECT FROM andon.head WHERE at_epoch = 0 AND installation = entry);
+CREATE FUNCTION andon._in_log(at_epoch bigint, entry uuid) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF at_epoch = 0 THEN
+        PERFORM FROM andon.head WHERE installation = entry;
+    ELSE
+        PERFORM FROM andon.log WHERE epoch = at_epoch AND id = entry;
+    END IF;
+    RETURN FOUND;
+END $$;
 
 -- Takes what an executor remembers. If the log lacks it, the database has gone back in time: the
 -- stops without a trace are recorded again, and the epoch moves above the executor's.

@@ -100,7 +100,10 @@ BEGIN
     WHERE known.stopped_at IS NULL;
 END $$;
 
-CREATE FUNCTION andon.record_renewal(report jsonb) RETURNS void LANGUAGE plpgsql AS $$
+-- Every executor runs this and `read_grant` at once after a stop, and planning would be most of it.
+-- The tables are nearly empty when the plans are made, so these must be told to use the indexes.
+CREATE FUNCTION andon.record_renewal(report jsonb) RETURNS void LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off AS $$
 DECLARE
     executor andon.executors;
     heard bigint := report ->> 'epoch';
@@ -119,9 +122,13 @@ BEGIN
     IF heard > executor.cleared AND andon._in_log(heard, (report ->> 'head')::uuid) THEN
         PERFORM andon._acknowledge(executor, heard, report -> 'aftermaths');
         executor.acknowledged := greatest(executor.acknowledged, heard);
-        SELECT greatest(executor.cleared, least(heard, min(epoch) - 1)) INTO executor.cleared
-        FROM jsonb_to_recordset(report -> 'aftermaths') AS aftermath (epoch bigint, work jsonb)
-        WHERE work <> '[]';
+        IF report -> 'aftermaths' = '[]' THEN
+            executor.cleared := heard;
+        ELSE
+            SELECT greatest(executor.cleared, least(heard, min(epoch) - 1)) INTO executor.cleared
+            FROM jsonb_to_recordset(report -> 'aftermaths') AS aftermath (epoch bigint, work jsonb)
+            WHERE work <> '[]';
+        END IF;
     END IF;
     UPDATE andon.executors SET
         serial = (report ->> 'serial')::bigint, renewed_at = clock_timestamp(), expired_at = NULL,
@@ -136,7 +143,7 @@ SELECT andon._expose('andon.record_renewal', 'worker');
 -- The whole state, in one snapshot: the stops in force, and all made since the executor's epoch.
 -- `stops` is null if that is still the latest. `diverged` means that the log lacks it.
 CREATE FUNCTION andon.read_grant(executor uuid, heard bigint, entry uuid) RETURNS json
-LANGUAGE plpgsql STABLE AS $$
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     latest record;
     since bigint := heard;
@@ -270,7 +277,7 @@ CREATE FUNCTION andon.stop_status() RETURNS json LANGUAGE sql STABLE AS $$
         'epoch', (SELECT epoch FROM andon.head),
         'stops', (
             SELECT coalesce(json_agg(stop ORDER BY epoch), '[]') FROM (
-                SELECT epoch, stops.scope, who, reason, at,
+                SELECT epoch, stops.scope, who, reason, at, known OR sealed_at IS NULL AS known,
                        CASE WHEN quiet_at IS NOT NULL THEN 'quiet' WHEN presumed_at IS NOT NULL THEN 'presumed'
                             WHEN sealed_at IS NOT NULL THEN 'sealed' ELSE 'recorded' END AS state
                 FROM andon.stops JOIN andon.log USING (epoch) WHERE lifted IS NULL

@@ -28,7 +28,8 @@ BEGIN
 END $$;
 
 -- The facts about one stop. What they prove is decided in receipt.py, by an observer with a clock.
-CREATE FUNCTION andon.read_receipt(at_epoch bigint) RETURNS json LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION andon.read_receipt(at_epoch bigint) RETURNS json LANGUAGE plpgsql STABLE
+SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     recorded andon.stops;
     entry andon.log;
