@@ -19,7 +19,7 @@ def migrate(
 ) -> None:
     """Install or upgrade schema andon. It is safe to repeat, and needs no superuser."""
     if sql:
-        print(schema.script())
+        print(schema.statement(), end="")
         return
     before = schema.migrate(url := resolve(db))
     if json:

@@ -47,6 +47,8 @@ def _parse(text: str) -> float:
         return float(text)
     except ValueError:
         pass
+    # As PostgreSQL and timedelta print it. With one colon it could be hours or minutes.
+    text = re.sub(r"([0-9]{1,9}):([0-5][0-9]):([0-5][0-9](?:\.[0-9]+)?)$", r"\1h\2m\3s", text)
     # ISO 8601, where an M before the T is months, which have no fixed length.
     if iso := re.fullmatch(r"p([0-9.wd]*)(?:t([0-9.hms]+))?", text):
         text = iso[1] + (iso[2] or "")

@@ -1,5 +1,6 @@
 """Installing schema `andon`, and giving roles their share of it. The only DDL that Andon runs."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import resources
@@ -44,6 +45,18 @@ def script(installed: int = 0) -> str:
     for name, value in constants.items():
         text = text.replace(name, value)
     return text
+
+
+def statement() -> str:
+    """The same for other migration tools, as one statement that is safe to repeat and to race.
+
+    Some tools take only one statement at a time, some split scripts badly, and some use no
+    transaction.
+    """
+    template = (resources.files("andon") / "db" / "sql" / "statement.sql").read_text("utf-8")
+    # Alembic would take these for its own placeholders and escapes.
+    text = re.sub(r"(?<![:\w]):(?=\w)|(?<=\\):", "{colon}", script())
+    return template.format(lock=MIGRATION_LOCK, version=SCHEMA_VERSION, script=text)
 
 
 def _literal(text: str) -> str:
@@ -101,12 +114,16 @@ def _transaction(url: str) -> Iterator[psycopg.Connection[Any]]:
             raise _explain(translate(error), connection.info) from None
 
 
+def _quoted(name: str) -> str:
+    return sql.Identifier(name).as_string()
+
+
 def _explain(error: DatabaseError, info: psycopg.ConnectionInfo) -> Exception:
     match error.sqlstate:
         case "42501":
             return SetupError(
                 f"{error}. Connect as the owner of schema andon. To install it, a role needs: "
-                f'GRANT CREATE ON DATABASE "{info.dbname}" TO "{info.user}";'
+                f"GRANT CREATE ON DATABASE {_quoted(info.dbname)} TO {_quoted(info.user)};"
             )
         case "22023":
             return UsageError(str(error))

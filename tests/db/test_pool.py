@@ -1,0 +1,97 @@
+import asyncio
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
+import pytest
+
+import andon
+from andon.db.embedded import Server
+from andon.db.migrate import migrate
+from andon.db.ops import Query
+from andon.db.pool import DEFAULT_SIZE, Pool
+from tests.support import sql, until
+
+
+@pytest.fixture
+def pool(url):
+    with contextlib.closing(Pool(url)) as pool:
+        yield pool
+
+
+def echo(n):
+    return Query("SELECT $1::integer, pg_backend_pid()", [n])
+
+
+def test_threads_and_loops_share_a_few_connections_and_get_their_own_answers(pool):
+    async def on_a_loop(numbers):
+        return await asyncio.gather(*(pool.afetch(echo(n)) for n in numbers))
+
+    def work(thread):
+        numbers = range(100 * thread, 100 * thread + 100)
+        if thread % 2:
+            return asyncio.run(on_a_loop(numbers[:50])) + asyncio.run(on_a_loop(numbers[50:]))
+        return [pool.fetch(echo(n)) for n in numbers]
+
+    with ThreadPoolExecutor(12) as threads:
+        rows = [answer[0] for answers in threads.map(work, range(12)) for answer in answers]
+    assert [n for n, _ in rows] == list(range(1200))
+    assert len({pid for _, pid in rows}) <= 2 * DEFAULT_SIZE
+
+
+def test_cancelled_calls_leave_no_slot_taken_and_no_answer_behind(pool, url):
+    async def main():
+        wait = Query("SELECT -1, pg_advisory_xact_lock(1)::text")
+        calls = [asyncio.create_task(pool.afetch(wait)) for _ in range(3 * DEFAULT_SIZE)]
+        waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted"
+        await asyncio.to_thread(until, lambda: sql(url, waiting) == [(DEFAULT_SIZE,)])
+        # With every slot of the loop's taken, a blocking call on it still gets through.
+        assert pool.fetch(echo(5))[0][0] == 5
+        for call in calls:
+            call.cancel()
+        await asyncio.wait(calls)
+        answers = await asyncio.gather(*(pool.afetch(echo(n)) for n in range(20)))
+        assert [answer[0][0] for answer in answers] == list(range(20))
+
+    with psycopg.connect(url) as holder:
+        holder.execute("SELECT pg_advisory_xact_lock(1)")
+        asyncio.run(main())
+
+
+def test_a_forked_child_neither_uses_nor_closes_its_parents_connection(url, spawn):
+    program = """
+import gc, os, sys, andon
+from andon.db.ops import Query
+
+app = andon.App(sys.argv[1])
+backend = lambda: app.database.pool.fetch(Query("SELECT pg_backend_pid()"))
+mine = backend()
+if os.fork() == 0:
+    shared = backend() == mine
+    app.close()
+    gc.collect()
+    sys.exit(shared)
+print(os.wait()[1], backend() == mine)
+"""
+    process = spawn("python", "-c", program, url)
+    assert (process.wait(), process.output) == (0, "0 True\n")
+
+
+def test_an_app_outlasts_a_crash_of_the_server():
+    with Server(settings={"fsync": "off"}) as server, andon.App(server.url()) as app:
+        migrate(server.url())
+        task = app.task(name="t")(lambda: None)
+        job = task.enqueue()
+        server.stop(crash=True)
+        server.start()
+        assert task.enqueue().state == "queued"
+        server.stop(crash=True)
+        with pytest.raises(andon.Unreachable, match="Check that PostgreSQL is running") as error:
+            asyncio.run(task.aenqueue())
+        assert server.password not in str(error.value)
+        with ThreadPoolExecutor() as threads:
+            waiting = threads.submit(job.result, 60)
+            server.start()
+            app.cancel(job)
+            with pytest.raises(andon.JobFailed, match="cancelled"):
+                waiting.result()
