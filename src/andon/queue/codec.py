@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from pathlib import PurePath
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 import msgspec
 
@@ -48,6 +48,11 @@ _encoder = msgspec.json.Encoder(enc_hook=_to_plain)
 _decoder = msgspec.json.Decoder()
 
 
+def plain(value: object, order: Literal["sorted"] | None = None) -> Any:
+    """Its JSON form, as Python's own types."""
+    return msgspec.to_builtins(value, enc_hook=_to_plain, str_keys=True, order=order)
+
+
 def dump(value: object, what: str) -> str:
     """One line of JSON, within the limits."""
     try:
@@ -58,8 +63,7 @@ def dump(value: object, what: str) -> str:
         except UnicodeEncodeError:
             exact = False
         if not exact:
-            plain = msgspec.to_builtins(value, enc_hook=_to_plain, str_keys=True)
-            data = json.dumps(plain, separators=(",", ":")).encode()
+            data = json.dumps(plain(value), separators=(",", ":")).encode()
         if b"\n" in data:  # From a msgspec.Raw. In a batch it would pass for the next job's line.
             return dump(parse(data), what)
         if len(data) > MAX_BYTES:
@@ -75,10 +79,10 @@ def dump(value: object, what: str) -> str:
 
 def dump_sorted(value: object, what: str) -> str:
     """The same text for equal values, however their dicts and sets were built."""
-    plain = parse(dump(value, what))
+    form = parse(dump(value, what))
     with contextlib.suppress(TypeError):  # A set of things that have no order.
-        plain = msgspec.to_builtins(value, enc_hook=_to_plain, str_keys=True, order="sorted")
-    return dump(msgspec.to_builtins(plain, order="sorted"), what)
+        form = plain(value, "sorted")
+    return dump(plain(form, "sorted"), what)
 
 
 def too_deep(what: str) -> UsageError:
@@ -186,7 +190,11 @@ class Signature:
             data = _encoder.encode_lines(calls)[:-1]
             flat = data.count(b"{") + data.count(b"[") - len(calls) < MAX_DEPTH
             brief = flat or max(map(len, data.split(b"\n"))) <= 2 * MAX_DEPTH
-            if brief and len(data) <= MAX_BYTES and self._typed(_decoder.decode_lines(data)) == calls:
+            if (
+                brief
+                and len(data) <= MAX_BYTES
+                and self._typed(_decoder.decode_lines(data)) == calls
+            ):
                 return data.decode()
         except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError):
             pass  # The careful way names the call and the cause.

@@ -226,7 +226,11 @@ class CurrentJob(Permit):
         self._pass_gate()
         journal = self._journal()
         arguments = (journal.key(f"({what})"), kind, subject, patience, asked)
-        reply = yield from _surely("wait", *self.identity(), *arguments)
+        journal.steps_busy += 1
+        try:
+            reply = yield from _surely("wait", *self.identity(), *arguments)
+        finally:
+            journal.steps_busy -= 1
         waited = msgspec.json.decode(reply, type=Waited)
         if waited.result is not None:
             return waited.result

@@ -31,16 +31,15 @@ def dump(value: object, hint: object, what: str) -> str:
             if type(loaded) is type(value) and loaded == value:
                 return text
     try:
-        return codec.dump({TAG: _pack(value)}, what)
+        packed = _pack(value)
     except RecursionError:
         raise codec.too_deep(what) from None
     except (TypeError, ValueError) as error:
         # Such as a class without equality that is defined inside a function.
         if plain and not codec.difference(value, loaded):
             return plain
-        if isinstance(error, UsageError):
-            raise
         raise UsageError(f"{what} cannot be stored: {error}.") from None
+    return codec.dump({TAG: packed}, what)
 
 
 def load(text: str, hint: object, database: Database) -> Any:
@@ -64,8 +63,9 @@ def _pack(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {TAG: "dict", "items": [[_pack(key), _pack(value[key])] for key in value]}
     fields = codec.fields(value) or getattr(kind, "_fields", ())
-    if is_model := hasattr(kind, "model_construct") or not fields:
-        plain = codec.parse(codec.dump(value, f"a {kind.__name__}"))
+    is_model = hasattr(kind, "model_construct")
+    if is_model or not fields:
+        plain = codec.plain(value)
         with contextlib.suppress(TypeError, ValueError):
             if not codec.difference(value, codec.convert(plain, kind)):
                 return {TAG: _name(kind), "json": plain}

@@ -8,10 +8,10 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from andon.db.calls import call, call_json
+from andon.db.calls import call, explained
 from andon.db.database import Database
 from andon.db.durations import Duration, seconds
-from andon.db.ops import Op, Pause
+from andon.db.ops import Op, Pause, Query
 from andon.db.twins import awaitable, blocking
 from andon.errors import JobFailed, TimedOut, Unreachable, UsageError
 from andon.queue import codec
@@ -114,7 +114,9 @@ def job_id(job: "int | Job[Any]") -> int:
 
 
 def read(id: int) -> Op[JobRecord]:
-    record = yield from call_json(JobRecord, "read_job", id)
+    # As text, since Django's connection would decode JSON in its own way.
+    rows = yield from explained(Query("SELECT andon.read_job($1::bigint)::text", [id]))
+    record = msgspec.json.decode(rows[0][0], type=JobRecord)
     for name in ("arguments", "result", "progress"):
         setattr(record, name, codec.load(getattr(record, name)))
     record.approvals = [approval.parsed() for approval in record.approvals]

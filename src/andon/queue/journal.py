@@ -42,7 +42,7 @@ class Journal:
     def __init__(self) -> None:
         self.names: dict[str, int] = {}
         self.steps_running = 0
-        # Steps that are being looked up or run, and are not themselves waiting.
+        # Steps and waits that are being looked up or run, and have not come to a halt.
         self.steps_busy = 0
         # Between a step's return and its commit, when an interruption would have it repeated.
         self.saving = False

@@ -16,7 +16,7 @@ from andon.db.calls import explained
 from andon.db.database import Database
 from andon.db.durations import Duration, seconds
 from andon.db.names import fold
-from andon.db.ops import Op, Query
+from andon.db.ops import Frequent, Op
 from andon.errors import GiveUp, Retry, UsageError
 from andon.observe import traces
 from andon.queue.codec import Signature
@@ -60,6 +60,13 @@ def whole_number(value: object, what: str, lowest: int, highest: int) -> int:
     if not isinstance(value, int) or isinstance(value, bool) or not lowest <= value <= highest:
         raise UsageError(f"{what} is a whole number from {lowest} to {highest}, not {value!r}.")
     return int(value)
+
+
+def _can_judge_errors(retry_on: object) -> bool:
+    if not isinstance(retry_on, type | tuple):
+        return callable(retry_on)
+    kinds = retry_on if isinstance(retry_on, tuple) else (retry_on,)
+    return all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds)
 
 
 class TaskSpec(msgspec.Struct, frozen=True):
@@ -123,7 +130,7 @@ class Task(Generic[P, R]):
         self.name = checked_name(name or getattr(function, "__name__", None), "a task's name")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise UsageError(f'task "{self.name}" is a generator, so calling it would run nothing.')
-        if not (callable(retry_on) or isinstance(retry_on, tuple)):
+        if not _can_judge_errors(retry_on):
             raise UsageError("retry_on is an exception class, a tuple of them, or a function.")
         is_async = inspect.iscoroutinefunction(function)
         self.spec = TaskSpec(
@@ -260,5 +267,5 @@ def _store(
     with traces.span(f"enqueue {task}", kind="producer", task=task, queue=options.queue):
         where = (options.queue, sorted(scopes) or None, options.priority)
         when = (options.delay, options.run_at, options.unique, parent, traces.traceparent())
-        rows = yield from explained(Query(ENQUEUE, (task, lines, *where, *when)))
+        rows = yield from explained(Frequent(ENQUEUE, (task, lines, *where, *when)))
     return msgspec.json.decode(f"[{rows[0][0]}]")  # type: ignore[no-any-return]

@@ -114,7 +114,7 @@ END $$;
 SELECT andon._expose('andon.wait', 'worker');
 
 -- The waits that a job has reached, the first of them last, and what it enqueued before the latest.
-CREATE FUNCTION andon.read_children(job_id bigint) RETURNS json LANGUAGE sql STABLE AS $$
+CREATE FUNCTION andon.read_children(job_id bigint) RETURNS text LANGUAGE sql STABLE AS $$
     WITH waits AS (
         SELECT regexp_replace(name, ' [0-9a-f]{16}$', '') AS name, at FROM andon.steps
         WHERE job = job_id AND name ~ '(^| > )[(](sleep|signal|children|approval)[ )]'
@@ -126,9 +126,9 @@ CREATE FUNCTION andon.read_children(job_id bigint) RETURNS json LANGUAGE sql STA
             UNION ALL
             SELECT id, task, scopes, arguments, enqueued_at FROM andon.history WHERE parent = job_id
         ) AS child
-        WHERE enqueued_at <= (SELECT max(at) FROM waits) ORDER BY id))
+        WHERE enqueued_at <= (SELECT max(at) FROM waits) ORDER BY id))::text
 $$;
--- It is asked on the connection that the job enqueues on, which may be a producer's.
+-- It is asked on the connection that the job enqueues on, which may be a producer's, of any driver.
 SELECT andon._expose('andon.read_children', 'producer worker operator');
 
 -- A signal is kept until the job waits for it. `payload` is JSON.
