@@ -1,0 +1,3 @@
+from andon.integrations.django import get_app
+
+app = get_app()
