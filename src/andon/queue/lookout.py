@@ -9,6 +9,7 @@ from andon.sight.verdict import State, Verdict
 from andon.stop.clock import clock
 
 STALL_SECONDS = 2.0
+CLEAR_SECONDS = 3.0
 
 LOCK_TIMEOUT = "55P03"
 FIND_THE_LOCK = (
@@ -55,6 +56,7 @@ class StallWatch:
         self.residue: Residue | None = None
         self._residue_since = self._looked_at = 0.0
         self._contended_since: float | None = None
+        self._clear_at = float("-inf")
 
     def note_claim(self, contended: bool) -> None:
         self._contended_since = (self._contended_since or clock()) if contended else None
@@ -66,6 +68,13 @@ class StallWatch:
         if not (seen and before and (seen.id, seen.attempt) == (before.id, before.attempt)):
             self._residue_since = clock()
         self._looked_at = clock()
+        if hungry:
+            self._clear_at = float("-inf") if seen else self._looked_at
+
+    @property
+    def clear(self) -> bool:
+        """Whether a recent look found no due job that the claims had passed over."""
+        return clock() - self._clear_at < CLEAR_SECONDS
 
     @property
     def suspicious(self) -> bool:

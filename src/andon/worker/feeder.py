@@ -83,7 +83,9 @@ class Feeder:
     @property
     def found_nothing(self) -> bool:
         """Whether the latest claim of everything came up short, and the next is not overdue."""
-        return clock() < max(self._rewind_at, self.hungry_at) + 3 and self.hungry_at > self._fed_at
+        recent = clock() < max(self._rewind_at, self.hungry_at) + 3
+        # A claim also comes up short when it skips jobs that somebody has locked.
+        return recent and self.hungry_at > self._fed_at and self.stalls.clear
 
     def ring(self) -> None:
         """There may be a new job."""
@@ -158,6 +160,8 @@ class Feeder:
                 self._poll = FIRST_POLL
             if from_the_top:
                 self.hungry_at = clock()
+                if not (self.stalls.clear or self.stalls.residue):
+                    self.residue.hurry()
             self.claim.hurry(FIRST_POLL if claimed.contended else self._poll)
             self._poll = min(self._poll * 4, LONGEST_POLL)
             if claimed.due_in is not None:
