@@ -19,6 +19,10 @@ class Query(NamedTuple):
     params: Sequence[object] = ()
 
 
+class Frequent(Query):
+    """A statement that is worth preparing even on a connection of the user's."""
+
+
 class Replicated(Query):
     """A statement that fails unless its commit is confirmed by the synchronous standbys in time."""
 

@@ -63,6 +63,8 @@ class Runner:
         else:
             asyncio.set_event_loop(self._loop)
             self._loop.add_reader(self._channel.socket.fileno(), self._on_readable)
+            # uvloop has just made it non-blocking, and a long report must be sent whole.
+            self._channel.socket.setblocking(True)
             self._loop.run_forever()
             self._loop.remove_reader(self._channel.socket.fileno())
         finish_callbacks(1.0)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import re
 import sys
+import weakref
 from typing import Any, Protocol
 
 import psycopg
@@ -11,7 +12,7 @@ from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 
 from andon.db.failures import failure, translate
-from andon.db.ops import Query, Rows
+from andon.db.ops import Frequent, Query, Rows
 from andon.errors import DatabaseError, Unreachable
 
 OPEN = (TransactionStatus.ACTIVE, TransactionStatus.INTRANS, TransactionStatus.INERROR)
@@ -119,20 +120,49 @@ def _synchronized(conn: Any) -> Any:
     return conn.pipeline() if conn.pgconn.pipeline_status else contextlib.nullcontext()
 
 
-class Psycopg(Libpq):
+# How many frequent statements each connection has run, and those known to reach no pooler.
+_uses: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+_direct: "weakref.WeakSet[Any]" = weakref.WeakSet()
+WHO_ANSWERS = Query("SELECT pg_backend_pid()")
+
+
+class Psycopg3(Libpq):
+    def _should_ask(self, query: Query) -> bool:
+        """True once, when psycopg would prepare the statement if no pooler were in between."""
+        if type(query) is not Frequent or self._conn.prepare_threshold is None:
+            return False
+        uses = _uses[self._conn] = _uses.get(self._conn, -1) + 1
+        return bool(uses == self._conn.prepare_threshold)
+
+    def _note_answer(self, rows: Rows) -> None:
+        # A pooler makes up the process id that it gives its clients.
+        if rows[0][0] == self._conn.info.backend_pid:
+            _direct.add(self._conn)
+
+    def _prepares(self, query: Query) -> bool:
+        return type(query) is Frequent and self._conn in _direct
+
+
+class Psycopg(Psycopg3):
     def fetch(self, query: Query) -> Rows:
+        if self._should_ask(query):
+            self._note_answer(self.fetch(WHO_ANSWERS))
         with translating, psycopg.RawCursor(self._conn, row_factory=tuple_row) as cursor:
             with _synchronized(self._conn):
-                cursor.execute(query.sql, query.params or None, prepare=False)
+                cursor.execute(query.sql, query.params or None, prepare=self._prepares(query))
             return [] if cursor.rownumber is None else cursor.fetchall()
 
 
-class AsyncPsycopg(Libpq):
+class AsyncPsycopg(Psycopg3):
     async def fetch(self, query: Query) -> Rows:
+        if self._should_ask(query):
+            self._note_answer(await self.fetch(WHO_ANSWERS))
         with translating:
             async with psycopg.AsyncRawCursor(self._conn, row_factory=tuple_row) as cursor:
                 async with _synchronized(self._conn):
-                    await cursor.execute(query.sql, query.params or None, prepare=False)
+                    await cursor.execute(
+                        query.sql, query.params or None, prepare=self._prepares(query)
+                    )
                 return [] if cursor.rownumber is None else await cursor.fetchall()
 
 

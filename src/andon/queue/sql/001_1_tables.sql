@@ -167,7 +167,9 @@ CREATE TABLE andon.limits (
 );
 ALTER TABLE andon.settings
     ADD limits_version integer NOT NULL DEFAULT 0,
-    ADD limited boolean NOT NULL DEFAULT false;
+    ADD limited boolean NOT NULL DEFAULT false,
+    -- Whether a limit can apply to a job that was given no scopes.
+    ADD broadly_limited boolean NOT NULL DEFAULT false;
 
 -- Claims under a rate limit. `total` is a running sum, so a window's count is two lookups.
 CREATE TABLE andon.starts (

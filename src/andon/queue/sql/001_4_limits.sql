@@ -40,7 +40,8 @@ BEGIN
     INSERT INTO andon.limits SELECT scope, concurrency, rate, per WHERE concurrency IS NOT NULL OR rate IS NOT NULL;
     -- A change of numbers alone moves no job.
     IF NOT FOUND OR before.scope IS NULL OR (before.concurrency = 1) IS DISTINCT FROM (concurrency = 1) THEN
-        UPDATE andon.settings SET limits_version = limits_version + 1, limited = EXISTS (SELECT FROM andon.limits)
+        UPDATE andon.settings SET limits_version = limits_version + 1, limited = EXISTS (SELECT FROM andon.limits),
+            broadly_limited = EXISTS (SELECT FROM andon.limits WHERE limits.scope ~ '^(all$|queue:|task:)')
         WHERE one;
         PERFORM andon._place(ARRAY(
             SELECT id FROM andon.jobs

@@ -2,15 +2,16 @@
 
 -- Whether the stops and limits leave a ready job alone.
 CREATE FUNCTION andon._unhindered(
-    queue text, task text, scopes text[], placed_under integer, stops jsonb, limits_version integer
+    queue text, task text, scopes text[], placed_under integer, stops jsonb, limits_version integer, broad boolean
 ) RETURNS boolean LANGUAGE sql STABLE
 RETURN (scopes IS NULL OR NOT stops ?| scopes)
-    AND (limits_version IS NULL OR placed_under = limits_version OR (andon._lane(queue, task, scopes)).lane IS NULL);
+    AND (limits_version IS NULL OR placed_under = limits_version OR scopes IS NULL AND NOT broad
+         OR (andon._lane(queue, task, scopes)).lane IS NULL);
 
 -- The stops in force, and the version of the limits if there are any.
 CREATE VIEW andon._rules AS
 SELECT head.id AS head, head.epoch, head.stopped AS stops,
-       CASE WHEN settings.limited THEN settings.limits_version END AS limits_version
+       CASE WHEN settings.limited THEN settings.limits_version END AS limits_version, settings.broadly_limited AS broad
 FROM andon.head, andon.settings;
 
 CREATE FUNCTION andon._unstopped(kind text, names text[], stops jsonb) RETURNS text[]
@@ -24,7 +25,7 @@ END $$;
 -- `resume_at` maps a queue to the rank and id at which the last claim ended. Starting there skips
 -- the dead index entries that pile up between vacuums; higher priorities are still looked at first.
 CREATE FUNCTION andon._pick(
-    queues text[], tasks text[], resume_at jsonb, stops jsonb, version integer, want integer,
+    queues text[], tasks text[], resume_at jsonb, stops jsonb, version integer, broad boolean, want integer,
     OUT places tid[], OUT size bigint
 ) LANGUAGE plpgsql AS $$
 BEGIN
@@ -38,7 +39,7 @@ BEGIN
                 SELECT ctid, octet_length(arguments) AS bytes FROM andon.jobs
                 WHERE stage = 'ready' AND queue = name COLLATE "C"
                   AND (-priority, id) >= (span.first_rank, span.first_id) AND -priority <= span.last_rank
-                  AND task = ANY (tasks) AND andon._unhindered(queue, task, scopes, limits_version, stops, version)
+                  AND task = ANY (tasks) AND andon._unhindered(queue, task, scopes, limits_version, stops, version, broad)
                 ORDER BY -priority, id LIMIT want FOR UPDATE SKIP LOCKED
             ) AS job
         LIMIT want
@@ -120,7 +121,7 @@ BEGIN
         tasks := andon._unstopped('task:', tasks, rules.stops);
     END IF;
 
-    picked := andon._pick(queues, tasks, resume_at, rules.stops, rules.limits_version, want);
+    picked := andon._pick(queues, tasks, resume_at, rules.stops, rules.limits_version, rules.broad, want);
     IF rules.limits_version IS NOT NULL THEN
         admitted := andon._admit(queues, tasks, rules.stops, want, place);
         place := admitted.place;
@@ -203,7 +204,7 @@ BEGIN
         IF FOUND THEN
             stage := 'claim';
             PERFORM andon._start(holder, 0, (andon._pick('{""}', '{""}', jsonb_build_object('', ARRAY[0, canary]),
-                '{}', NULL, 1)).places);
+                '{}', NULL, false, 1)).places);
             IF EXISTS (SELECT FROM andon.jobs WHERE id = canary AND jobs.stage = 'running' AND attempt = 1) THEN
                 stage := 'completion';
                 PERFORM andon._archive(holder, ARRAY[canary], '{1}', NULL);
@@ -248,7 +249,7 @@ BEGIN
         FROM unnest(andon._unstopped('queue:', queues, rules.stops)) AS name, LATERAL (
             SELECT id, attempt, xmax FROM andon.jobs
             WHERE stage = 'ready' AND queue = name COLLATE "C" AND task = ANY (tasks)
-              AND andon._unhindered(queue, task, scopes, limits_version, rules.stops, rules.limits_version)
+              AND andon._unhindered(queue, task, scopes, limits_version, rules.stops, rules.limits_version, rules.broad)
             ORDER BY -priority, id LIMIT 1
         ) AS job LIMIT 1);
 END $$;
