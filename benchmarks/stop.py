@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import multiprocessing
 import os
 import statistics
@@ -19,6 +20,7 @@ from andon.db import ops
 from andon.db.connection import Connection
 from andon.db.link import Link
 from andon.db.migrate import migrate
+from andon.stop import cord
 from andon.stop.clock import clock
 from andon.stop.gate import LeasedGate
 from andon.stop.grant import DEFAULT_LEASE, Condition, Holder, Identity
@@ -68,6 +70,7 @@ def guarded(url, ready):
             except andon.Stopped:
                 await asyncio.sleep(0.25)
 
+    logging.disable()  # Fifty of these would each say that they are cut off.
     app = andon.App(url)
     asyncio.run(work())
 
@@ -120,9 +123,9 @@ def quiet(run):
 
 
 def draining(run):
-    """The stopped scope is the guards'. The worker must acknowledge it too, and drains on."""
+    """Every executor must acknowledge these stops, but no work carries their scope."""
     with harness.database(run.server) as url:
-        ours.fill(url, 1_500_000)
+        ours.fill(url, 800_000)
         harness.sql(url, "VACUUM ANALYZE")
         times, done = [], "SELECT count(*) FROM andon.history"
         with fleet(guarded, url) as at_work, ours.worker(url, 1000), andon.App(url) as operator:
@@ -136,10 +139,9 @@ def draining(run):
                     if receipt.sealed_at:
                         sealed.append(time.perf_counter())
 
-                receipt = operator.stop(SCOPE, on_change=note)
+                epoch = operator.database.run(cord.record("drill", "", None, None))
+                operator.database.run(cord.follow("", epoch, 30, None, note))
                 times.append(1000 * (sealed[0] - started))
-                operator.resume(SCOPE, receipt.epoch)
-                at_work()
             rate = (harness.sql(url, done)[0][0] - before) / (time.perf_counter() - began)
             assert harness.sql(url, "SELECT FROM andon.jobs LIMIT 1"), "the queue ran dry"
     what = f"stop to sealed, {PROCESSES} guarded processes and a worker at {rate:,.0f} jobs/s"
