@@ -147,6 +147,8 @@ def test_bad_requests_are_named_and_stop_nothing(board, app):
         assert client.get(path).status_code == 404, path
     assert client.get("/jobs?search=%00%ff").status_code == 200
     assert app.status().epoch == 0
+    untidy = b'\xef\xbb\xbf{"scope": "all", "reason": "a\\u0000\\ud83d", "key": "k", "incident": 7}'
+    assert [client.post("/api/stop", content=untidy).json()["epoch"] for _ in range(2)] == [1, 1]
 
 
 def test_it_can_be_mounted_at_any_path(app):

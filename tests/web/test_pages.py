@@ -54,6 +54,9 @@ def test_a_typo_never_looks_stopped(board, app, sql, url):
         conn.execute("LOCK andon.jobs")
         answer = client.post("/api/stop", json={"scope": "agent:arja", "timeout": 0}).json()
     assert (answer["epoch"], answer["known"]) == (2, False)
+    sql(url, SLOW)
+    answer = client.post("/api/stop", json={"scope": "agent:arja", "timeout": 0}).json()
+    assert (answer["epoch"], answer["known"]) == (3, False)
 
 
 @pytest.mark.parametrize("role", ["operator", "viewer"])

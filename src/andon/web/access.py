@@ -2,12 +2,12 @@
 
 import asyncio
 import hmac
+import json
 import re
 from collections.abc import Awaitable, Callable
 from typing import Literal
 from urllib.parse import parse_qsl
 
-import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 
@@ -149,11 +149,15 @@ async def _body(request: Request) -> bytes:
 
 
 def _object(body: bytes) -> dict[str, object]:
+    """Not msgspec, which refuses half an emoji: a reason cut short must not cost a stop."""
     try:
-        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, object])
-    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
-        example = '{"scope": "agent:aria", "reason": "looping"}'
-        raise UsageError(f"the body must be JSON, such as {example}: {error}.") from None
+        if isinstance(value := json.loads(body), dict):
+            return value
+        problem = "it is no object"
+    except (ValueError, RecursionError) as error:
+        problem = str(error)
+    example = '{"scope": "agent:aria", "reason": "looping"}'
+    raise UsageError(f"the body must be JSON, such as {example}: {problem}.")
 
 
 async def sign_in(visit: Visit) -> Response:

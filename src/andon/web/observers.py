@@ -3,13 +3,15 @@
 import asyncio
 import contextlib
 
+import msgspec
+
 from andon.app import App
 from andon.errors import AndonError, Unreachable
 from andon.stop.receipt import Receipt, ReceiptState
 
 # Above the longest lease.
 WATCH_SECONDS = 90.0
-FIRST_LOOK_SECONDS = 10.0
+FIRST_LOOK_SECONDS = 3.0
 REMEMBERED = 100
 
 
@@ -33,7 +35,9 @@ class Observation:
 
     def _note(self, receipt: Receipt) -> None:
         # A final one does not yet say whether anything carries the scope: a typo would look quiet.
+        # So it is shown only if that takes too long to learn, and then as unknown.
         if receipt.final:
+            self.receipt = self.receipt or msgspec.structs.replace(receipt, known=False)
             return
         # A viewer's role cannot store what it established, so each observation begins anew.
         earlier = self._earlier

@@ -11,7 +11,6 @@ from andon.status import HEALTHY, Problem, Status, read_status
 from andon.stop import status as stop_status
 from andon.stop.status import Executor
 from andon.web.site import Site, Visit
-from andon.web.stops import unmatched
 
 STEP_SECONDS = 30
 SPANS = 60
@@ -42,7 +41,6 @@ async def show(visit: Visit) -> Response:
         "overview.html",
         status=status,
         complete=complete,
-        unmatched=await unmatched(visit, status.stops),
         tone=tone,
         headline=headline,
         problems=_grouped(status.problems),

@@ -7,14 +7,13 @@ from datetime import datetime
 import msgspec
 from starlette.responses import Response
 
-from andon.db.calls import call
 from andon.db.durations import seconds
 from andon.errors import AndonError, UsageError
 from andon.queue import manage
 from andon.stop import cord, scopes
 from andon.stop import status as stop_status
 from andon.stop.receipt import Outcome, Receipt
-from andon.stop.status import Executor, StopInForce, StopStatus
+from andon.stop.status import Executor, StopStatus
 from andon.web.site import PAGE_SECONDS, Visit, json_response, within
 
 MOST_SCOPES = 200
@@ -54,19 +53,7 @@ async def choose(visit: Visit) -> Response:
     for name in sorted(offered - {scopes.ALL}):
         kinds.setdefault(name.partition(":")[0] if ":" in name else "other", []).append(name)
     more = sum(each.scope not in offered for each in known)
-    return visit.page(
-        "choose.html",
-        kinds=kinds,
-        more=more,
-        listed=listed,
-        stops=status.stops,
-        unmatched=await unmatched(visit, status.stops),
-    )
-
-
-async def unmatched(visit: Visit, stops: list[StopInForce]) -> list[int]:
-    """The epochs of stops that must not be shown as quiet, since they may be typos."""
-    return await visit.site.stops(call("unmatched_stops")) if stops else []
+    return visit.page("choose.html", kinds=kinds, more=more, stops=status.stops, listed=listed)
 
 
 async def _confirm(visit: Visit, status: StopStatus, scope: str) -> Response:

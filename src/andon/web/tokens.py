@@ -90,4 +90,4 @@ def revoke(name: str) -> Op[None]:
 def check(secret: str) -> Op[Visitor | None]:
     [(found, writable)] = yield from explained(Query(CHECK, [digest(secret)]))
     token = msgspec.json.decode(found, type=Token) if found else None
-    return token and Visitor(token.name, token.can, writable)
+    return Visitor(token.name, token.can, writable) if token else None

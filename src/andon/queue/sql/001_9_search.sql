@@ -88,7 +88,7 @@ LANGUAGE sql STABLE SET lock_timeout = '500ms' AS $$
         FROM andon._all_jobs WHERE id = ANY (ids)
     ) AS job
 $$;
-SELECT andon._expose('andon.summarize_jobs', 'operator viewer'), andon._pin_plans('andon.summarize_jobs');
+SELECT andon._expose('andon.summarize_jobs', 'everyone'), andon._pin_plans('andon.summarize_jobs');
 
 CREATE FUNCTION andon.would_cancel(ids bigint[]) RETURNS bigint[] LANGUAGE sql STABLE AS $$
     SELECT ARRAY(SELECT id FROM andon.jobs WHERE id = ANY (andon._family(ids)) AND NOT cancelled)
