@@ -1,6 +1,6 @@
 """Guards and fences inside jobs."""
 
-from tests.support import sql, until
+from tests.support import sql
 from tests.worker.helpers import reaches
 
 TOOL = "tool:email"
@@ -76,7 +76,7 @@ def test_a_fence_lets_a_job_commit_but_not_a_stopped_one_or_a_zombie(start, puls
     pulses.seen("zombie.refused")
     sql(url, "SELECT andon.stop('tenant:acme')")
     pulses.release("stopped")
-    until(lambda: stopped.finished_at)
+    reaches(stopped, "stopped")
 
     assert sql(url, "SELECT * FROM payments") == [("good", 1)]
     assert (zombie.state, zombie.attempt) == ("running", 2)
