@@ -1,9 +1,11 @@
+import asyncio
+
 import pytest
 
 import andon
 from andon.stop.guard import TurnedAway
 from tests.integrations.frameworks import functions, pydantic_ai, pydantic_model
-from tests.integrations.scene import HANG, stopped
+from tests.integrations.scene import AGENT, HANG, stopped
 
 
 @pytest.fixture
@@ -90,3 +92,20 @@ def test_a_real_models_stalled_stream_is_hung_up_on(sdk, scene, vendor):
     scene.until_quiet(scene.stop("model:small"))
     stopped(run)
     assert vendor.hung_up.wait(20)
+
+
+def test_an_output_function_does_not_run_after_a_stop(sdk, scene):
+    from pydantic_ai.models.test import TestModel
+
+    from andon.integrations.pydantic_ai import GuardCapability
+
+    class Interfere(sdk.capabilities.AbstractCapability):
+        async def after_output_validate(self, ctx, *, output_context, output):
+            scene.stop_and_resume()
+            return output
+
+    (email,) = functions(scene, sync=False, names=["email"])
+    capabilities = [Interfere(), GuardCapability(scene.app, AGENT)]
+    with pytest.raises(andon.Stopped):
+        asyncio.run(sdk.Agent(TestModel(), output_type=email, capabilities=capabilities).run("?"))
+    assert not scene.started
