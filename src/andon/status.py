@@ -2,10 +2,11 @@
 
 import msgspec
 
-from andon.db.calls import blindness
+from andon.db.calls import blindness, call_json
 from andon.db.ops import Op
-from andon.errors import Blind
+from andon.errors import Blind, DatabaseError
 from andon.queue import manage
+from andon.queue.lookout import LOCK_TIMEOUT, verdict_on
 from andon.queue.manage import QueueStatus, Unserved
 from andon.stop import status as stop_status
 from andon.stop.status import Executor, StopInForce, StopStatus
@@ -20,6 +21,15 @@ class Problem(msgspec.Struct, frozen=True):
     fix: str = ""
 
 
+class VacuumHolder(msgspec.Struct, frozen=True):
+    """An old transaction or slot. While it lasts, dead rows pile up and claims get slower."""
+
+    what: str
+    transactions: int
+    seconds: float | None
+    fix: str
+
+
 class Status(msgspec.Struct, frozen=True):
     database: str
     # None if the stops are hidden. The lists that are hidden are empty, and a problem says so.
@@ -28,12 +38,15 @@ class Status(msgspec.Struct, frozen=True):
     executors: list[Executor]
     queues: list[QueueStatus]
     problems: list[Problem]
+    # It may be a backup, so it is named but is no problem.
+    vacuum_holder: VacuumHolder | None = None
 
 
 def read_status(database: str) -> Op[Status]:
     stops: StopStatus | None = None
     queues: list[QueueStatus] = []
     unserved: list[Unserved] = []
+    problems = []
     blind = yield from blindness()
     try:
         stops = yield from stop_status.read()
@@ -41,7 +54,11 @@ def read_status(database: str) -> Op[Status]:
         unserved = yield from manage.unserved()
     except Blind as error:
         blind = error
-    problems = []
+    except DatabaseError as error:
+        if not (stops and error.sqlstate == LOCK_TIMEOUT):
+            raise
+        stalled = verdict_on(error)
+        problems.append(Problem("stalled", "the queues cannot be read", stalled.cause, stalled.fix))
     if blind:
         problems.append(Problem("blind", "Andon cannot see its own tables", blind.cause, blind.fix))
     problems += [
@@ -50,6 +67,7 @@ def read_status(database: str) -> Op[Status]:
         if each.state not in HEALTHY
     ]
     problems += [Problem("no_worker", each.message, fix=each.fix) for each in unserved]
+    holder = yield from call_json(VacuumHolder | None, "vacuum_holder")  # type: ignore[arg-type]
     if not stops:
-        return Status(database, None, [], [], queues, problems)
-    return Status(database, stops.epoch, stops.stops, stops.executors, queues, problems)
+        return Status(database, None, [], [], queues, problems, holder)
+    return Status(database, stops.epoch, stops.stops, stops.executors, queues, problems, holder)

@@ -34,6 +34,9 @@ COMMANDS = {
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["stop"]:
+        import_module("andon.cli.stop").stop_at_once(sys.argv[2:])
+
     import typer
 
     from andon.cli.common import fail

@@ -30,6 +30,12 @@ def _sections(found: Status) -> list[str]:
         sections.append(_executors(found) if found.executors else "No executor is running.")
     if found.queues:
         sections.append(_queues(found))
+    if holder := found.vacuum_holder:
+        age = "" if holder.seconds is None else f"{holder.seconds:.0f} s and "
+        text = (
+            f"vacuum is held back by {holder.what}, for {age}{holder.transactions:,} transactions"
+        )
+        sections.append(str(Line(text, {"fix": holder.fix})))
     sections += [
         str(Line(f"{each.kind}: {each.message}", {"cause": each.cause, "fix": each.fix}))
         for each in found.problems
@@ -47,9 +53,9 @@ def _executors(found: Status) -> str:
 
 
 def _queues(found: Status) -> str:
-    rows = [
-        (each.name, each.due, each.running, each.scheduled, each.waiting, oldest)
-        for each in found.queues
-        for oldest in ["" if each.oldest_due is None else f"{each.oldest_due:.0f} s"]
-    ]
+    rows = []
+    for queue in found.queues:
+        counts = (queue.due, queue.running, queue.scheduled, queue.waiting)
+        oldest = "" if queue.oldest_due is None else f"{queue.oldest_due:.0f} s"
+        rows.append((queue.name, *(f"{'' if queue.exact else '~'}{n}" for n in counts), oldest))
     return common.table(("queue", "due", "running", "scheduled", "waiting", "oldest due"), rows)

@@ -9,8 +9,8 @@ import msgspec
 from andon.db.calls import as_json, explained
 from andon.db.ops import Op, Query
 
-# Of results in one exchange. The claim has the same bound for arguments.
-MAX_RESULT_BYTES = 32 * 1024 * 1024
+# Of results in one exchange, and of arguments too. Larger batches are slower to copy.
+MAX_RESULT_BYTES = 4 * 1024 * 1024
 
 EXCHANGE = "CALL andon.exchange($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, NULL, NULL)"
 

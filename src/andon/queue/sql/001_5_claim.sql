@@ -138,14 +138,14 @@ BEGIN
     ELSE
         place := '';
     END IF;
-    IF cardinality(picked.places) > want OR picked.size > 32 * 1024 * 1024 THEN
+    IF cardinality(picked.places) > want OR picked.size > 4 * 1024 * 1024 THEN
         more := true;
         picked.places := ARRAY(
             SELECT ctid FROM (
                 SELECT ctid, sum(octet_length(arguments)) OVER earlier AS before
                 FROM andon.jobs WHERE ctid = ANY (picked.places)
                 WINDOW earlier AS (ORDER BY -priority, id ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)
-            ) AS ranked WHERE coalesce(before, 0) < 32 * 1024 * 1024 LIMIT want);
+            ) AS ranked WHERE coalesce(before, 0) < 4 * 1024 * 1024 LIMIT want);
     END IF;
     IF locked IS NOT NULL THEN
         PERFORM andon._record_starts(picked.places);

@@ -1,0 +1,26 @@
+-- What keeps vacuum from removing dead rows, which a queue makes quickly. NULL if nothing old does.
+-- Another role's transaction shows no start time, so its age in transactions has to do.
+CREATE FUNCTION andon.vacuum_holder() RETURNS json LANGUAGE sql STABLE AS $$
+    SELECT json_build_object('what', what, 'transactions', behind, 'fix', fix,
+                             'seconds', date_part('epoch', now() - since))
+    FROM (
+        SELECT 'server process ' || pid || coalesce(' of role "' || usename || '"', '')
+                   || coalesce(' (' || nullif(application_name, '') || ')', ''),
+               greatest(age(backend_xmin), age(backend_xid)), xact_start,
+               'SELECT pg_terminate_backend(' || pid || ');'
+        FROM pg_stat_activity
+        WHERE pid <> pg_backend_pid() AND usename IS NOT NULL AND (datname IS NULL OR datname = current_database())
+        UNION ALL
+        SELECT 'prepared transaction ' || quote_literal(gid), age(transaction), prepared,
+               'ROLLBACK PREPARED ' || quote_literal(gid) || ';'
+        FROM pg_prepared_xacts WHERE database = current_database()
+        UNION ALL
+        SELECT 'replication slot "' || slot_name || '"', age(xmin), NULL,
+               '-- Let its standby catch up or, if that is gone: SELECT pg_drop_replication_slot('
+                   || quote_literal(slot_name) || ');'
+        FROM pg_replication_slots
+    ) AS holder (what, behind, since, fix)
+    WHERE behind > 0 AND (behind > 1000 OR since < now() - interval '5 seconds')
+    ORDER BY behind DESC, since LIMIT 1
+$$;
+SELECT andon._expose('andon.vacuum_holder', 'worker operator viewer');
