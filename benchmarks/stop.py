@@ -143,7 +143,7 @@ def draining(run):
                 operator.database.run(cord.follow("", epoch, 30, None, note))
                 times.append(1000 * (sealed[0] - started))
             rate = (harness.sql(url, done)[0][0] - before) / (time.perf_counter() - began)
-            assert harness.sql(url, "SELECT FROM andon.jobs LIMIT 1"), "the queue ran dry"
+            assert harness.sql(url, "SELECT 1 FROM andon.jobs LIMIT 1"), "the queue ran dry"
     what = f"stop to sealed, {PROCESSES} guarded processes and a worker at {rate:,.0f} jobs/s"
     figures = f"median {statistics.median(times):.0f} ms, p99 {sorted(times)[98]:.0f} ms"
     row(what, figures, "p99 at most 250 ms")
