@@ -17,7 +17,7 @@ import psycopg
 import andon
 from tests.chaos.acts import note
 
-PACE = 0.2
+PACE = 0.3
 
 app = andon.App(
     name=os.environ.get("CHAOS_NAME"),

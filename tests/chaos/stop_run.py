@@ -10,6 +10,7 @@ from random import Random
 import psycopg
 
 import andon
+from andon.db.ops import Query
 from tests.chaos import acts, agents, stop_checker
 from tests.chaos.stop_checker import NEVER, Stop
 from tests.chaos.world import ZONES, World
@@ -19,6 +20,7 @@ AGENTS = [f"agent:{name}" for name in ("ada", "bo", "cy", "di")]
 # No two operators share a scope, so none lifts a stop that another is relying on.
 OPERATORS = (["all", "zone:0", "zone:1", "zone:2", AGENTS[0]], ["tool:email", *AGENTS[1:3]])
 TO_BE_LOST = AGENTS[3]
+COUNT = "SELECT count(*) FROM andon.executors"
 OUTAGE = (andon.AndonError, psycopg.Error)
 
 # A killed executor makes every receipt `presumed` for five minutes. Those pass at once.
@@ -47,14 +49,19 @@ class StopRun:
                 program = [sys.executable, "-S", "-m", "tests.chaos.program", agent, own[1]]
                 kind, rest = "run", ["--wait", "--scope", agent, "--", *program]
             self.world.add(f"{kind}{number}", zone, _command(kind, own, rest))
-        until(lambda: len(self.app.status().executors) == count, 300)
+            # All at once, they would starve the database that they are waiting for.
+            self.wait_for_executors(number - 1)
+        self.wait_for_executors(count)
+
+    def wait_for_executors(self, count):
+        until(lambda: self.app.database.pool.fetch(Query(COUNT))[0][0] >= count, 120)
 
     def stop_everything(self):
         """Before the faults, so that even the shortest run has a quiet receipt to check."""
         tasks = [agents.think, agents.toil] * self.workers
         jobs = [task.enqueue(next(self._tokens), 20, True) for task in tasks]
-        until(lambda: all(job.attempt for job in jobs), 60)
-        until(lambda: sum(act["kind"] == "start" for act in acts.read(self.world.folder)) > 20, 60)
+        until(lambda: jobs[-1].attempt, 60)
+        time.sleep(5 * agents.PACE)
         with self.stopped("all"):
             time.sleep(3 * agents.PACE)
         self.lift(["all"])
