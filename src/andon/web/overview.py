@@ -59,7 +59,7 @@ async def _status(site: Site) -> tuple[Status, bool]:
     if not isinstance(status, AndonError):
         return status, bool(status.queues) or not status.problems
     stops = await site.stops(stop_status.read())
-    problems = [Problem("unproven", "the board cannot read the jobs", str(status))]
+    problems = [Problem("unproven", "the queues cannot be read", str(status))]
     problems += [
         Problem(each.state, f"{each.name} is {each.state.replace('_', ' ')}", each.cause, each.fix)
         for each in stops.executors

@@ -14,7 +14,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from andon.app import App
 from andon.db.ops import Op, T
 from andon.db.pool import Pool
-from andon.errors import AndonError, Blind, DatabaseError, Unreachable, UsageError
+from andon.errors import AndonError, Blind, DatabaseError, SetupError, Unreachable, UsageError
 from andon.web import render
 from andon.web.observers import Observers
 from andon.web.tokens import Visitor
@@ -54,7 +54,7 @@ class Site:
         """Something about the jobs, or why it cannot be had at once."""
         try:
             return await within(EXTRA_SECONDS, self._jobs_pool, op)
-        except (Blind, DatabaseError) as error:
+        except (Blind, DatabaseError, SetupError) as error:
             return error
 
     async def stops(self, op: Op[T]) -> T:
