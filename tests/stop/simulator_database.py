@@ -152,6 +152,11 @@ class Database:
             facts["unsettled"] = {"id": "database", "serial": serial, "lease": self._longest_lease}
         return facts | stop["stages"] | {"lifted_at": now if stop["lifted"] else None}
 
+    def awaited(self, epoch):
+        rows = self.tables.executors.values()
+        owing = [row for row in rows if row["cleared"] < epoch and not row.get("lapsed")]
+        return max((2 if row["acknowledged"] < epoch else 1 for row in owing), default=0)
+
     def mark_expired(self, leases):
         for lease in json.loads(leases):
             if lease["id"] == "database" and lease["serial"] == str(self.incarnation):

@@ -27,6 +27,10 @@ SCHEMA_VERSION = 1
 REPLICATION_SECONDS = 2.0
 MAX_PREPARED = 100
 
+# Each statement is a transaction of its own, so one that lost a race can simply be sent again.
+LOST_RACE = ("40001", "40P01")
+TRIES = 20
+
 # Without these, a connection to a host that vanished waits for hours.
 DEFAULT_OPTIONS = {
     "connect_timeout": 5,
@@ -187,12 +191,22 @@ class Connection:
 
     def _steps(self, query: Query) -> Generator[int, None, Rows]:
         """Run a statement, yielding the socket events to wait for."""
-        wire, adapter = self._wire, self._adapter
+        adapter = self._adapter
         self._notices.clear()
         try:
             values = adapter.dump_sequence(query.params, [PyFormat.AUTO] * len(query.params))
         except (psycopg.Error, UnicodeError) as error:
             raise DatabaseError(f"PostgreSQL cannot store this text: {error}", "22023") from None
+        for _ in range(TRIES - 1):
+            try:
+                return (yield from self._execute(query, values))
+            except DatabaseError as error:
+                if error.sqlstate not in LOST_RACE:
+                    raise
+        return (yield from self._execute(query, values))
+
+    def _execute(self, query: Query, values: Any) -> Generator[int, None, Rows]:
+        wire, adapter = self._wire, self._adapter
         sql, key = query.sql.encode(), (query.sql, adapter.types)
         name = self._prepared.get(key)
         if not name and values and len(self._prepared) < self._most_prepared:

@@ -9,13 +9,9 @@ from concurrent.futures import Future
 from andon.db import ops
 from andon.db.connection import Connection
 from andon.db.ops import Op, Query, Rows, T
-from andon.errors import DatabaseError, Unreachable
+from andon.errors import Unreachable
 
 DEFAULT_SIZE = 4
-
-# Each statement is a transaction of its own, so one that lost a race can simply be sent again.
-LOST_RACE = ("40001", "40P01")
-TRIES = 20
 
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
@@ -77,12 +73,6 @@ class Pool:
             if turn:
                 turn.result()
             connection = self._reuse() or Connection(self.url)
-            for _ in range(TRIES):
-                try:
-                    return connection.fetch(query, self._timeout)
-                except DatabaseError as error:
-                    if error.sqlstate not in LOST_RACE:
-                        raise
             return connection.fetch(query, self._timeout)
         finally:
             self._keep(connection)
@@ -97,12 +87,6 @@ class Pool:
             if turn:
                 await asyncio.wrap_future(turn)
             connection = self._reuse() or await asyncio.to_thread(Connection, self.url)
-            for _ in range(TRIES):
-                try:
-                    return await connection.afetch(query, self._timeout)
-                except DatabaseError as error:
-                    if error.sqlstate not in LOST_RACE:
-                        raise
             return await connection.afetch(query, self._timeout)
         finally:
             self._keep(connection)

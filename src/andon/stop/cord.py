@@ -14,9 +14,18 @@ from andon.db.ops import Op, Pause, Replicated
 from andon.errors import DatabaseError, NotFound, SetupError, Unreachable
 from andon.stop import scopes
 from andon.stop.clock import clock
-from andon.stop.receipt import Facts, Findings, Observer, Receipt, ReceiptState, Replication
+from andon.stop.receipt import (
+    Facts,
+    Findings,
+    Observer,
+    Outcome,
+    Receipt,
+    ReceiptState,
+    Replication,
+)
 
 DEFAULT_TIMEOUT = 30.0
+LOOK_SECONDS = 0.1
 
 # Gives None if something carries a scope, else the nearest names that something does carry.
 NearNames = Callable[[str], Op[list[str] | None]]
@@ -112,8 +121,22 @@ def follow(
                 done = clock() - started >= timeout
             if done or receipt.final:
                 return (yield from _complete(receipt, facts, near_names, wait=timeout != 0))
-        # Often at first, when most receipts complete, without crowding out the executors.
-        yield Pause(min(max((clock() - started) / 8, 0.002), 0.05))
+        yield from _await_news(epoch, receipt, started)
+
+
+def _await_news(epoch: int, receipt: Receipt, started: float) -> Op[None]:
+    """Reading the facts costs as much as several acknowledgements, and would crowd them out."""
+    outcomes = {executor.outcome for executor in receipt.executors}
+    known = 2 if Outcome.PENDING in outcomes else 1 if Outcome.ACKNOWLEDGED in outcomes else 0
+    look_at = clock() + LOOK_SECONDS
+    with contextlib.suppress(Unreachable):
+        while True:
+            # Often at first, when most receipts complete.
+            yield Pause(min(max((clock() - started) / 16, 0.002), LOOK_SECONDS))
+            if not known or clock() >= look_at:
+                return
+            if (yield from call_json(int, "awaited", epoch)) < known:
+                return
 
 
 def _read(epoch: int, before: Facts | None) -> Op[Facts]:

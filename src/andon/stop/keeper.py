@@ -14,9 +14,8 @@ from andon.db import ops
 from andon.db.calls import as_json, call, call_json
 from andon.db.connection import Connection
 from andon.db.ops import Op, Query, Rows
-from andon.db.pool import LOST_RACE, TRIES
 from andon.db.url import describe
-from andon.errors import AndonError, Blind, DatabaseError, Unreachable
+from andon.errors import AndonError, Blind, Unreachable
 from andon.observe.alerts import Alerts
 from andon.observe.log import event
 from andon.stop.gate import LeasedGate
@@ -224,12 +223,6 @@ class Keeper:
         if not self._connection or self._connection.closed:
             self._connection = Connection(self._url, connect_timeout=2)
             self._connection.fetch(Query("LISTEN andon_epoch"), self._patience)
-        for _ in range(TRIES):
-            try:
-                return self._connection.fetch(query, self._patience)
-            except DatabaseError as error:
-                if error.sqlstate not in LOST_RACE:
-                    raise
         return self._connection.fetch(query, self._patience)
 
     def _answer(self, query: Query, reply: Future[Rows]) -> None:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from andon.db import ops
 from andon.db.connection import Connection
 from andon.db.ops import Op, Query, Rows
-from andon.db.pool import LOST_RACE
-from andon.errors import AndonError, DatabaseError, Unreachable
+from andon.errors import AndonError, Unreachable
 from andon.queue.lookout import verdict_on
 from andon.sight.verdict import Verdict
 from andon.stop.clock import clock
@@ -80,9 +79,6 @@ class Intake:
         try:
             await ops.arun(chore.op(), self._fetch)
         except AndonError as error:
-            if isinstance(error, DatabaseError) and error.sqlstate in LOST_RACE:
-                chore.due = 0
-                return
             chore.trouble = verdict_on(error)
             chore.due = chore._not_before = clock() + RETRY_SECONDS
             if isinstance(error, Unreachable):

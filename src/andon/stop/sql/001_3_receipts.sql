@@ -75,6 +75,15 @@ BEGIN
 END $$;
 SELECT andon._expose('andon.read_receipt', 'worker operator viewer');
 
+-- Whether any executor has yet to acknowledge a stop (2), or else to clear it (1). It proves
+-- nothing: it only tells an observer, cheaply, when the facts are worth reading again.
+CREATE FUNCTION andon.awaited(at_epoch bigint) RETURNS json LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT to_json(coalesce(max(CASE WHEN acknowledged < at_epoch THEN 2 ELSE 1 END), 0))
+            FROM andon.executors WHERE cleared < at_epoch AND expired_at IS NULL);
+END $$;
+SELECT andon._expose('andon.awaited', 'worker operator viewer');
+
 -- Stores what an observer has established. After a restore an epoch may be another stop's, and an id
 -- may be that of the same stop recorded again, so it takes both.
 CREATE FUNCTION andon.note_receipt(at_epoch bigint, stop_id uuid, stages jsonb, expired uuid[])
