@@ -58,7 +58,7 @@ def test_the_children(files, url):
 
 
 def test_a_users_tests_find_the_fixtures_and_leave_their_own_database_alone(files, spawn, url, sql):
-    options = ("-q", "-Werror", "-pno:hypothesispytest")
+    options = ("-q", "-Werror", "-pno:hypothesispytest", "-pno:langsmith_plugin")
     run = spawn(
         "python", "-m", "pytest", *options, cwd=files("testing"), env={"ANDON_DATABASE_URL": url}
     )

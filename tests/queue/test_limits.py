@@ -32,6 +32,8 @@ def test_a_limit_counts_another_workers_uncommitted_claim(app, add, hand, url):
     with psycopg.connect(url) as conn:
         claim = "SELECT andon.finish_and_claim(%s, NULL, NULL, NULL, NULL, 9, %s, %s, %s, '{}', '')"
         conn.execute(claim, [slow.id, slow.head, ["default"], ["t"]])
+        # These go to the front, so that it is not just row locks that keep the second claim out.
+        add(2, "tenant:a", priority=1)
         assert quick.claim() == []
         assert quick.last.contended
     assert quick.claim() == []
