@@ -111,14 +111,13 @@ MUTATIONS = {
 
 # Where the search starts, which only saves time.
 TELLING_SEEDS = {
-    "the lease allows for drift": 17,
-    "the mark is written": 17,
-    "the mark is obeyed": 17,
-    "a silent executor is waited for": 2,
+    "a stop lifted unheard": 2,
+    "the mark is written": 1,
+    "the mark is obeyed": 1,
     "a failover is waited out": 7,
+    "a deaf executor expires": 5,
     "running work is not quiet": 2,
-    "an expired executor is not quiet": 9,
-    "a recovered stop is answered again": 127,
+    "a recovered stop is answered again": 114,
 }
 
 
