@@ -13,7 +13,7 @@ from andon.queue import job as jobs
 from andon.queue import manage, search
 from andon.queue.job import Approval, Job, job_id
 from andon.queue.search import Filters, JobSummary
-from andon.queue.task import RetryOn, Task, whole_number
+from andon.queue.task import DEFAULT_QUEUE, RetryOn, Task, queue_name, whole_number
 from andon.queue.why import Why, explain
 from andon.status import Status, read_status
 from andon.stop import cord
@@ -77,6 +77,7 @@ def _origin(task: Task[..., Any]) -> str:
 class App:
     """It connects on first use, to `url` or else to ANDON_DATABASE_URL.
 
+    Its workers take jobs from its tasks' queues, from `default`, and from `queues`.
     `name`, `scopes` and `lease` describe this process as an executor, if it uses `guard`.
     Every method that waits for the database has a twin for `await`, whose name starts with `a`.
     """
@@ -85,6 +86,7 @@ class App:
         self,
         url: str | None = None,
         *,
+        queues: Iterable[str] = (),
         name: str | None = None,
         scopes: Iterable[str] = (),
         lease: Duration = DEFAULT_LEASE,
@@ -92,6 +94,7 @@ class App:
     ) -> None:
         self.database = Database(url)
         self.tasks: dict[str, Task[..., Any]] = {}
+        self.queues = set(map(queue_name, [queues] if isinstance(queues, str) else queues))
         self.name = name
         self.scopes = scope_names.scopes(scopes)
         self.lease = lease_seconds(lease)
@@ -115,6 +118,10 @@ class App:
         """Make a `def` or an `async def` a task."""
         decorator = TaskDecorator(self, options)
         return decorator if function is None else decorator(function)
+
+    @property
+    def all_queues(self) -> set[str]:
+        return {DEFAULT_QUEUE, *self.queues, *(task.spec.queue for task in self.tasks.values())}
 
     def on_startup(self, hook: Hook) -> Hook:
         """Run this in each runner process before its first job. It may be an `async def`."""

@@ -257,10 +257,6 @@ def _conclude(result: Any, value: object, error: Exception | None) -> None:
         result.errors.append(_base.TaskError(exception_class_path=path, traceback=traceback))
 
 
-def _serves_its_queue() -> None:
-    """A worker takes the queues of its app's tasks, and `using` can name any in QUEUES."""
-
-
 def get_app(alias: str = "default") -> App:
     """Set Django up, import each installed app's `tasks`, and return the app for `andon worker`."""
     if not apps.ready:
@@ -271,9 +267,7 @@ def get_app(alias: str = "default") -> App:
     app: App = backend.app
     if unknown := backend._overrides.keys() - app.tasks.keys():
         raise UsageError(f"TASKS[{alias!r}] has options for {min(unknown)!r}, which is no task.")
-    for queue in map(queue_name, backend.queues):
-        if all(task.spec.queue != queue for task in app.tasks.values()):
-            app.task(name=f"django.queue.{queue}", queue=queue)(_serves_its_queue)
+    app.queues.update(map(queue_name, backend.queues))
     # The worker forks its runners from this process, and they must not share a connection.
     for connection in connections.all(initialized_only=True):
         if not connection.in_atomic_block:

@@ -188,7 +188,7 @@ class InlineWorker:
 
     def _register(self) -> Claimer:
         specs = [task.spec for task in self._app.tasks.values()]
-        queues = sorted(self._queues or {spec.queue for spec in specs})
+        queues = sorted(self._queues or self._app.all_queues)
         tasks = {
             spec.name: {"queue": spec.queue, "retries": spec.retries, "scopes": sorted(spec.scopes)}
             for spec in specs

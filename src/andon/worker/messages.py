@@ -31,6 +31,7 @@ class Manifest(Message):
 
     url: str | None
     tasks: list[TaskSpec]
+    queues: set[str]
     scopes: frozenset[str]
     name: str | None
     lease: float

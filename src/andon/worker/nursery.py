@@ -201,7 +201,11 @@ def _load(channel: Channel) -> Any:
         app.database.point_at(order.url)
     tasks = [task.spec for task in app.tasks.values()]
     callback = app.on_alert is not None
-    channel.send(Manifest(app.database.given, tasks, app.scopes, app.name, app.lease, callback))
+    channel.send(
+        Manifest(
+            app.database.given, tasks, app.all_queues, app.scopes, app.name, app.lease, callback
+        )
+    )
     return app
 
 

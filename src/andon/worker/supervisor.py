@@ -18,7 +18,6 @@ from andon.errors import AndonError, SetupError, UsageError
 from andon.observe.alerts import Alert, Alerts
 from andon.observe.health import Health, serve
 from andon.observe.log import event
-from andon.queue.task import DEFAULT_QUEUE
 from andon.sight.verdict import State
 from andon.stop.clock import clock
 from andon.stop.gate import DEADLINE, LeasedGate, Stop, View
@@ -103,9 +102,7 @@ class Supervisor:
         self._loop = asyncio.get_running_loop()
         self._url = resolve(manifest.url)
         tasks = {task.name: task for task in manifest.tasks}
-        queues = sorted(
-            set(settings.queues) or {DEFAULT_QUEUE, *(each.queue for each in manifest.tasks)}
-        )
+        queues = sorted(set(settings.queues) or manifest.queues)
         own = (settings.scopes | manifest.scopes) - {ALL}
         lease = manifest.lease if settings.lease is None else settings.lease
         self._identity = me = Identity.here("worker", settings.name or manifest.name, own, lease)
