@@ -13,8 +13,9 @@ from typing import Any
 
 import uvloop
 
+from andon.db.connection import Connection
 from andon.db.url import describe, resolve
-from andon.errors import AndonError, SetupError, UsageError
+from andon.errors import AndonError, DatabaseError, SetupError, UsageError
 from andon.observe.alerts import Alert, Alerts
 from andon.observe.health import Health, serve
 from andon.observe.log import event
@@ -71,7 +72,11 @@ async def _work(settings: Settings) -> None:
     mirror = MirrorWriter()
     nursery = NurseryHandle(mirror.descriptor)
     try:
-        await Supervisor(settings, await _load(settings, nursery), nursery, mirror).run()
+        manifest = await _load(settings, nursery)
+        # A wrong password or schema is said once, and pages nobody. An outage is waited out.
+        with contextlib.suppress(DatabaseError):
+            Connection(resolve(manifest.url), connect_timeout=2).close()
+        await Supervisor(settings, manifest, nursery, mirror).run()
     finally:
         nursery.kill_all()
 
