@@ -23,11 +23,14 @@ OBAN = """
 CREATE TYPE phase AS ENUM ('available', 'scheduled', 'executing', 'retryable', 'completed');
 CREATE TABLE oban_jobs (id bigserial PRIMARY KEY, state phase DEFAULT 'available', queue text,
     worker text, attempted_by text[], discarded_at timestamp,
+    attempt int DEFAULT 0, max_attempts int DEFAULT 20,
     scheduled_at timestamp DEFAULT timezone('UTC', now()))"""
 GRAPHILE = """
 CREATE TABLE _private_jobs (id bigserial PRIMARY KEY, run_at timestamptz DEFAULT now(),
     attempts smallint DEFAULT 0, max_attempts smallint DEFAULT 25, locked_at timestamptz,
-    locked_by text, revision int, flags jsonb)"""
+    locked_by text, revision int, flags jsonb,
+    is_available boolean GENERATED ALWAYS AS
+        (locked_at IS NULL AND attempts < max_attempts) STORED)"""
 BOSS = """
 CREATE TYPE phase AS ENUM ('created', 'retry', 'active', 'completed');
 CREATE TABLE job (id uuid, name text, state phase DEFAULT 'created', retry_limit int,

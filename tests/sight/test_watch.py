@@ -4,9 +4,11 @@ import time
 
 import psycopg
 import pytest
+import sqlalchemy
 
 from andon.errors import Unreachable, UsageError
 from andon.sight import environment, judge, wire
+from andon.sight.audit import Audit
 from andon.sight.watch import Watch
 from tests import support
 from tests.sight.stage import DUE, JOBS, claim_statement, gets_through
@@ -94,6 +96,70 @@ def test_a_check_leaves_no_trace(stage):
         before = state()
         assert Watch("jobs", DUE).check(conn).state == "working"
         assert state() == before
+
+
+def test_a_check_under_a_framework_keeps_the_drivers_prepared_statements(stage):
+    conn = stage.connect(autocommit=False)
+    engine = sqlalchemy.create_engine("postgresql+psycopg://", creator=lambda: conn)
+    with engine.connect() as outer:
+        conn.execute("SELECT 1", prepare=True)
+        conn.commit()
+        watch = Watch("jobs", DUE)
+        for _ in range(2):
+            assert [watch.check(outer).state for _ in range(2)] == ["idle"] * 2
+            assert (
+                outer.exec_driver_sql("SELECT count(*) FROM pg_prepared_statements").scalar() == 1
+            )
+
+
+def test_what_a_policys_function_does_is_rolled_back(stage):
+    stage.run(
+        RLS
+        + """CREATE TABLE visits (); GRANT ALL ON visits TO worker;
+        CREATE FUNCTION allowed() RETURNS boolean LANGUAGE sql
+            AS 'INSERT INTO visits DEFAULT VALUES RETURNING true';
+        CREATE POLICY p ON jobs USING (allowed())"""
+    )
+    conn, watch = stage.connect(), Watch("jobs", DUE)
+    assert [watch.check(conn).state for _ in range(2)] == ["idle"] * 2
+    assert not stage.run("TABLE visits").fetchall()
+
+
+def test_a_driver_in_read_only_mode_is_blind(stage):
+    conn, watch = stage.connect(autocommit=False), Watch("jobs", DUE)
+    assert watch.check(conn).state == "idle"
+    conn.read_only = True
+    assert watch.check(conn).state == "blind"
+
+
+def test_a_commit_elsewhere_is_only_a_doubt_until_the_transaction_lingers(stage, monkeypatch):
+    monkeypatch.setattr(environment, "POLL_SECONDS", 60)
+    monkeypatch.setattr(environment, "FORGOTTEN_SECONDS", 60)
+    conn, watch = stage.connect(), Watch("jobs", DUE)
+    conn.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    stage.run("CREATE TABLE elsewhere ()")
+    assert [watch.check(conn).state for _ in range(2)] == ["unproven", "blind"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "state"),
+    [
+        (RLS + "CREATE POLICY p ON jobs USING (session_user <> 'worker')", "unproven"),
+        (RLS + "CREATE POLICY p ON jobs USING (status = 'pending') WITH CHECK (true)", "blind"),
+        ("ALTER ROLE worker SET default_transaction_read_only = on", "blind"),
+        (
+            """CREATE FUNCTION keep() RETURNS trigger LANGUAGE plpgsql
+                AS $$ BEGIN NEW.status := OLD.status; RETURN NEW; END $$;
+            CREATE TRIGGER keep BEFORE UPDATE ON jobs FOR EACH ROW EXECUTE FUNCTION keep()""",
+            "blind",
+        ),
+    ],
+    ids=["login", "completion", "read-only", "trigger"],
+)
+def test_an_audit_by_another_role_with_no_due_condition(stage, fault, state):
+    stage.run(JOBS + fault)
+    [finding] = Audit(Watch("jobs").brief, "worker", {}).run(stage.admin).findings
+    assert finding.verdict.state == state
 
 
 def test_a_trial_fires_triggers_and_changes_nothing(stage):

@@ -117,9 +117,13 @@ class Audit:
             role = rows[0][0]
             own = yield from session.fetch(sql("role_settings"), role)
             settings = dict(row[0].split("=", 1) for row in own)
+        settings |= self._settings
+        # The transaction has begun, so its default would come too late.
+        if default := settings.pop("default_transaction_read_only", None):
+            settings["transaction_read_only"] = default
         statements = [
             f"SELECT set_config({literal(name)}, {literal(value)}, true)"
-            for name, value in {**settings, **self._settings}.items()
+            for name, value in settings.items()
         ]
         try:
             for statement in statements:

@@ -53,6 +53,8 @@ class Environment(NamedTuple):
     age: float
     version: int
     search_path: str
+    schemas: str
+    replication_role: str
 
 
 @dataclass
@@ -91,7 +93,8 @@ class Case:
     grounds: list[Relation] | None = field(default_factory=list)
     # Expressions that the proof took the value of, with those values.
     premises: dict[str, str] = field(default_factory=dict)
-
+    # The proof used what the catalog says of the columns, such as NOT NULL.
+    reasoned: bool = False
     # Settings for the search for due rows.
     steering: tuple[str, ...] = ()
 

@@ -9,7 +9,7 @@ from andon.db.ops import Op, Query
 from andon.errors import DatabaseError
 from andon.sight.session import sql
 
-STAMPS = ("policies", "triggers", "rules", "children")
+STAMPS = ("columns", "policies", "triggers", "rules", "children")
 
 
 class Column(msgspec.Struct):
@@ -21,6 +21,7 @@ class Column(msgspec.Struct):
     not_null: bool
     own_collation: bool
     readable: bool
+    writable: bool
     labels: list[str] | None
 
 
@@ -38,6 +39,12 @@ class Policy(msgspec.Struct, frozen=True):
         return self.applies and self.command in ("all", command)
 
 
+class Helper(msgspec.Struct):
+    oid: int
+    source: str
+    stamp: str
+
+
 class Trigger(msgspec.Struct):
     name: str
     table: str
@@ -50,6 +57,8 @@ class Trigger(msgspec.Struct):
     function: str
     language: str
     source: str
+    # The functions that it seems to call, at any depth.
+    helpers: list[Helper]
     definer: bool
 
 
@@ -85,6 +94,8 @@ class Relation(msgspec.Struct, dict=True):
     triggers: list[Trigger]
     rules: list[Rule]
     family: list[int]
+    # The partition keys of the whole family, as printed.
+    partitioning: str | None
     large: bool
     foreign: bool
     definition: str | None

@@ -94,6 +94,13 @@ def infer(case: Case, mentioned: Sequence[str]) -> Claim:
                 ("::", "text"),
             )
             claim.verbatim = plain and not column.own_collation and "citext" not in column.type
+    if not case.brief.due and not claim.status:
+        # With no condition to go by, the schema's own words may still show a job's life.
+        claim.waiting = [each for each in mentioned if each.lower() in WAITING][:1]
+        for column in columns.values() if claim.waiting else ():
+            named = unquoted(column.name).lower() in ("status", "state")
+            if named and (column.category == "S" or claim.waiting[0] in (column.labels or ())):
+                claim.status = column
     if status := claim.status:
         known = status.labels or [*(case.brief.statuses or ()), *mentioned]
         spelled = {each.lower(): each for each in known if each not in claim.waiting}

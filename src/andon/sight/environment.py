@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from andon.db.ops import Op
 from andon.errors import DatabaseError
-from andon.sight import remedy
+from andon.sight import remedy, residue
 from andon.sight.case import Case
 from andon.sight.catalog import Relation
 from andon.sight.session import Plan, nodes, sql
-from andon.sight.syntax import tokens
+from andon.sight.syntax import literal, tokens
 from andon.sight.verdict import Verdict
 
 # A poll's transaction is younger than the first. One older than the second has been forgotten.
@@ -56,12 +56,18 @@ def transaction(case: Case, *, readable: bool) -> Op[Verdict | None]:
     forgotten = environment.age > FORGOTTEN_SECONDS
     began = f"this connection's transaction began {environment.age:.1f} s ago"
     fix = remedy.advice("Commit or roll back after every poll, even an empty one.")
+    doubt = None
     if environment.isolation in ("repeatable read", "serializable"):
         case.grounds = None
         if forgotten or (suspect and (yield from _snapshot_is_behind(case))):
             level = environment.isolation.upper()
             cause = f"{began} at {level}, and cannot see jobs committed since"
-            return case.blind(cause, remedy.lines(fix, remedy.advice("Poll at READ COMMITTED.")))
+            cure = remedy.lines(fix, remedy.advice("Poll at READ COMMITTED."))
+            lingers = same or environment.age > POLL_SECONDS
+            if forgotten or lingers or (readable and (yield from _has_newer_rows(case))):
+                return case.blind(cause, cure)
+            # What was committed may have nothing to do with this table.
+            doubt = case.unproven(f"{cause}; the next check will tell whether it ends", cure)
     if brief.wanted != brief.wanted_now and suspect:
         yield from case.session.send(*case.steering)
         missed = f"WHERE {brief.wanted_now} AND ({brief.wanted}) IS NOT TRUE LIMIT 1"
@@ -71,7 +77,23 @@ def transaction(case: Case, *, readable: bool) -> Op[Verdict | None]:
             return case.blind(
                 f"{began}, and now() stands still in it: later jobs are never due", fix
             )
-    return None
+    return doubt
+
+
+def _has_newer_rows(case: Case) -> Op[bool]:
+    """A bitmap scan counts an index's entries whether or not the snapshot shows their rows."""
+    session, key = case.session, case.relation.key
+    if not residue.newest(case.relation):
+        return False
+    [(last,)] = yield from session.fetch(f"SELECT max({key})::text FROM {case.target}")
+    newer = ">= 0" if last is None else f"> {literal(last)}"
+    methods = ("seqscan", "indexscan", "indexonlyscan")
+    yield from session.send(*(f"SET LOCAL enable_{each} = off" for each in methods))
+    plan = yield from session.explain("ANALYZE", f"SELECT FROM {case.target} WHERE {key} {newer}")
+    yield from session.undo()
+    return any(
+        each["Node Type"] == "Bitmap Index Scan" and each["Actual Rows"] for each in nodes(plan)
+    )
 
 
 def _snapshot_is_behind(case: Case) -> Op[bool]:

@@ -1,6 +1,5 @@
 """Asking PostgreSQL what the parts of a condition that need no row come to, on this connection."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -11,12 +10,11 @@ from andon.sight import logic
 from andon.sight.catalog import Relation
 from andon.sight.logic import ANYTHING, FALSE, NULL, TRUE, Leaf, Node
 from andon.sight.session import Session, sql
-from andon.sight.syntax import ROW, Tokens, columns_of, conjuncts, joined, split, text
+from andon.sight.syntax import CLOCK, ROW, Tokens, columns_of, conjuncts, joined, split, text
 
 MOST_VALUES = 200
 # A plan refers to its subqueries by number, and a random value proves nothing of the next one.
 UNREPEATABLE = {"SubPlan", "InitPlan", "random", "gen_random_uuid", "nextval"}
-CLOCK = re.compile(r"(?i)now|\w+_timestamp|current_(date|time)|localtime(stamp)?|age")
 
 
 def repeatable(words: Tokens) -> bool:
@@ -37,6 +35,8 @@ class Solver:
         self._session = session
         # The expressions whose values were used. None if a change could not be seen at a glance.
         self.premises: dict[str, str | None] | None = {}
+        # What they came to, apart from the time.
+        self.answers: list[object] = []
         self._never_null = [(ROW, ".", each.name) for each in relation.columns if each.not_null]
         self._collated = {each.name for each in relation.columns if each.own_collation}
 
@@ -75,6 +75,7 @@ class Solver:
         if not isinstance(rows, DatabaseError):
             truth = {True: TRUE, False: FALSE, None: NULL}[rows[0][0]]
             known = {TRUE: "'true'", FALSE: "'false'", NULL: "NULL"}[truth]
+            self.answers.append(truth)
             self._note(("(", *question, ")", "::", "boolean"), known)
             for leaf in group:
                 if leaf.words == question or truth == FALSE:
@@ -108,13 +109,15 @@ class Solver:
         rows = yield from self._session.attempt(self._session.fetch(statement))
         if isinstance(rows, DatabaseError) or len(rows) == MOST_VALUES:
             return
+        timeless = [not any(map(CLOCK.fullmatch, words)) for _, words in sources]
+        self.answers += [(source, value) for source, _, value in rows if timeless[source]]
         for leaf in group:
             number = sources.index((leaf.quantifier, leaf.value))
             leaf.ranks = [rank for source, rank, _ in rows if source == number]
             # After any SET LOCAL a setting reads '' where it read NULL, and is just as unset.
             unset = "current_setting" in leaf.value and not leaf.quantifier
             if unset and leaf.operator == "=" and leaf in needed:
-                empty = any(source == number and blank for source, _, blank in rows)
+                empty = any(source == number and found == "" for source, _, found in rows)
                 leaf.ranks = [logic.NO_VALUE] if empty else leaf.ranks
 
 

@@ -14,7 +14,7 @@ from andon.sight.glance import Glance
 from andon.sight.judge import Judge
 from andon.sight.route import Layer
 from andon.sight.session import DENIED, LOCKED, TIMED_OUT, Session, sql
-from andon.sight.syntax import joined, on_row, split, strings, text, tokens, unquoted
+from andon.sight.syntax import CLOCK, joined, lower, on_row, split, strings, text, tokens, unquoted
 from andon.sight.verdict import State, Verdict
 
 # A syntax error, and a table, column or function that does not exist.
@@ -115,7 +115,7 @@ class Examination:
         if direct and missing:
             return _ungranted(case, layers, claim)
         if direct:
-            found = yield from _judge(case, layers, claim, sees=True)
+            found = _unwritable(case, claim) or (yield from _judge(case, layers, claim, sees=True))
         readable = direct or (
             relation.schema_usable
             and all("select" in each.relation.granted for each in layers)
@@ -212,6 +212,19 @@ def _lacks(case: Case, layer: Layer, top: Layer) -> list[str]:
     return lacking + (["usage"] if layer is top and not relation.schema_usable else [])
 
 
+def _unwritable(case: Case, claim: Claim) -> Verdict | None:
+    """The role may update some columns, but not those of the claim."""
+    relation, role = case.relation, case.environment.role
+    names = ", ".join(name for name in claim.taken if not relation.column[name].writable)
+    if not names or "update" not in case.writes:
+        return None
+    fix = f"GRANT UPDATE ({names}) ON {relation.name} TO {relation.role};"
+    return case.blind(
+        f'role "{role}" has no UPDATE privilege on {names} of {relation.name}',
+        remedy.wrong_key(role) if role in remedy.SHARED_ROLES else fix,
+    )
+
+
 def _gates(case: Case, layers: Sequence[Layer], claim: Claim) -> list[gates.Gate]:
     return [
         gate
@@ -227,13 +240,20 @@ def _gates(case: Case, layers: Sequence[Layer], claim: Claim) -> list[gates.Gate
 def _judge(case: Case, layers: Sequence[Layer], claim: Claim, *, sees: bool) -> Op[Verdict | None]:
     table = layers[-1].relation
     found = _gates(case, layers, claim)
-    # The conditions themselves may read a setting that this connection lacks.
-    judged = found or "current_setting" in (case.wanted or ())
+    if doubt := _needs_the_login(case, found):
+        return doubt
+    # The conditions themselves may read a setting that this connection lacks, as auth.uid() does.
+    wanted = case.wanted or ()
+    judged = found or any(
+        word == "current_setting"
+        or (wanted[at + 1 : at + 3] == ("(", ")") and not CLOCK.fullmatch(word))
+        for at, word in enumerate(wanted)
+    )
     if case.brief.trial or any(each.reason and each.relation.secured for each in layers):
         case.grounds = None
     elif case.grounds is not None:
         case.grounds += [layer.relation for layer in layers]
-    verdict = (yield from Judge(case, found, table, sees=sees).verdict()) if judged else None
+    verdict = (yield from Judge(case, found, layers[-1], sees=sees).verdict()) if judged else None
     if table.is_table and not table.foreign:
         return verdict
     case.grounds = None
@@ -245,6 +265,17 @@ def _judge(case: Case, layers: Sequence[Layer], claim: Claim, *, sees: bool) -> 
     advice = "Watch the table that holds the jobs, as the role that reads it. Or give a canary."
     cause = f"{table.name} {what}, so what it hides cannot be seen from here"
     return worst(verdict, case.unproven(cause, remedy.advice(advice)))
+
+
+def _needs_the_login(case: Case, found: Sequence[gates.Gate]) -> Verdict | None:
+    """An audit takes on a role with SET ROLE, which leaves SESSION_USER as it was."""
+    role = case.environment.role
+    if case.brief.auditing and role != case.environment.login:
+        for gate in found:
+            if "session_user" in lower(gate.condition.words):
+                cause = f"{gate.what}, which depends on who logs in"
+                return case.unproven(cause, remedy.advice(f'Run the audit logged in as "{role}".'))
+    return None
 
 
 def _through(case: Case, function: Function, claim: Claim, *, sees: bool) -> Op[Verdict | None]:

@@ -10,12 +10,12 @@ from andon.sight.case import Case
 from andon.sight.catalog import Column, Relation
 from andon.sight.environment import FORGOTTEN_SECONDS
 from andon.sight.session import Session, sql
-from andon.sight.syntax import literal, split, tokens
+from andon.sight.syntax import calls_function, literal, split, tokens, unquoted
 from andon.sight.verdict import State, Verdict
 
-# What a glance cannot see (a new claim function, a new table of the same name) waits this long.
+# What a glance cannot see (a new claim function, an old row's misspelt status) waits this long.
 PROOF_SECONDS = 30.0
-NEWEST = 5
+NEWEST = 10
 
 
 class Glance:
@@ -27,7 +27,13 @@ class Glance:
         relation, brief, target = case.relation, case.brief, case.target
         facts = _of_connection(case) | case.premises
         for each in grounds:
-            facts |= _of_relation(each, first=each.oid == relation.oid)
+            facts |= _of_relation(case, each)
+        self._harmless = not (
+            brief.canary
+            or case.reasoned
+            or calls_function(case.wanted or tokens(brief.wanted))
+            or any(each.kind == "v" for each in grounds)
+        )
         # One comparison is cheaper to plan than many.
         name = relation.name if len(split(tokens(brief.table), ".")) > 1 else relation.alias
         tests = [
@@ -36,13 +42,12 @@ class Glance:
         ]
         if brief.canary:
             tests.append(f"EXISTS ({brief.canary})")
-        if status and known and (order := residue.newest(relation)):
+        if status and known and (recent := _recent(relation)):
             members = (
                 each.replace("\\", "\\\\").replace('"', '\\"') for each in dict.fromkeys(known)
             )
             values = literal('{"' + '","'.join(members) + '"}')
-            recent = f"SELECT {status.name}::text FROM {target} {order} LIMIT {NEWEST}"
-            tests.append(f"ARRAY({recent}) <@ {values}")
+            tests.append(f"ARRAY(SELECT {status.name}::text FROM {target} {recent}) <@ {values}")
         proof = "SELECT FROM pg_class WHERE " + " AND ".join(tests)
         due = f"FROM {target} WHERE {brief.wanted_now}"
         self._questions = {State.IDLE: [*case.steering, f"{proof} AND NOT EXISTS (SELECT {due})"]}
@@ -68,7 +73,7 @@ class Glance:
                     f" statement_timestamp() - now() < '{FORGOTTEN_SECONDS} s') = 'read committedt'"
                 )
             try:
-                if (yield from session.ask(*first, question)):
+                if (yield from session.ask(*first, question, harmless=self._harmless)):
                     self._order = sorted(self._order, key=lambda each: each != state)
                     return self._verdicts[state]
             except Unreachable:
@@ -76,6 +81,16 @@ class Glance:
             except DatabaseError:
                 break
         return None
+
+
+def _recent(relation: Relation) -> str:
+    """The clause that picks the newest rows: by their key, or else those of the last page."""
+    if order := residue.newest(relation):
+        return f"{order} LIMIT {NEWEST}"
+    if not (relation.addressable and relation.kind == "r"):
+        return ""
+    pages = f"pg_relation_size({relation.oid}) / current_setting('block_size')::int"
+    return f"WHERE ctid >= (SELECT format('(%s,0)', greatest({pages} - 1, 0))::tid)"
 
 
 def _of_connection(case: Case) -> dict[str, str]:
@@ -88,19 +103,34 @@ def _of_connection(case: Case) -> dict[str, str]:
         facts["current_setting('transaction_read_only')"] = "off"
     if case.brief.database:
         facts["current_database()"] = environment.database
-    for command in case.writes:
-        asks = "has_table_privilege" if command == "delete" else "has_any_column_privilege"
-        facts[f"{asks}(oid, '{command}')"] = "t"
+    if len(split(tokens(case.brief.table), ".")) == 1:
+        facts["current_schemas(false)"] = environment.schemas
     return facts
 
 
-def _of_relation(relation: Relation, *, first: bool) -> dict[str, str]:
-    """The glance selects from the `first` relation's own row in pg_class."""
+def _of_relation(case: Case, relation: Relation) -> dict[str, str]:
+    """The glance selects from the top relation's own row in pg_class."""
     oid = f"'{relation.oid}'::oid"
     family = "'{" + ",".join(map(str, relation.family)) + "}'::oid[]"
     stamps, facts = dict(relation.stamps), {}
-    if first:
+    top = relation.oid == case.relation.oid
+    if top:
         facts = {"oid": str(relation.oid), "xmin": stamps.pop("class")}
+    if not (top and case.reasoned):
+        del stamps["columns"]
+    # A privilege can go with a membership, and leave the relation as it was.
+    subject = "oid" if top else f"{literal(relation.bare_role)}, {oid}"
+    for command in case.writes:
+        if command in relation.granted_whole:
+            facts[f"has_table_privilege({subject}, '{command}')"] = "t"
+            continue
+        for column in relation.columns:
+            asked = f"{subject}, {literal(unquoted(column.name))}, '{command}'"
+            facts[f"has_column_privilege({asked})"] = "t" if column.writable else "f"
+    if stamps.keys() & {"triggers", "rules"}:
+        facts["current_setting('session_replication_role')"] = case.environment.replication_role
+    for helper in (each for trigger in relation.triggers for each in trigger.helpers):
+        facts[sql("stamp_function", oid=f"'{helper.oid}'::oid")] = helper.stamp
     if relation.secured:
         facts[f"row_security_active({oid})"] = "t" if relation.filtered else "f"
     if relation.filtered:

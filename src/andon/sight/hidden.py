@@ -15,10 +15,11 @@ from andon.db.ops import Op
 from andon.sight import logic
 from andon.sight.case import Case
 from andon.sight.catalog import Relation
+from andon.sight.claim import STATUS_COLUMN
 from andon.sight.evaluate import repeatable
 from andon.sight.logic import Join, Leaf, Node, Not
 from andon.sight.session import Plan, nodes, sql
-from andon.sight.syntax import ROW, Tokens, conjuncts, strings, text, tokens
+from andon.sight.syntax import ROW, Tokens, columns_of, conjuncts, strings, text, tokens
 
 MEASURE = "ANALYZE, TIMING off"
 EVERY_ROW = ("max_parallel_workers_per_gather = 0", "enable_partition_pruning = off")
@@ -35,10 +36,8 @@ class Hidden(Enum):
     DUE = auto()
     # Some rows are hidden, and whether any of them is due cannot be told.
     SOME = auto()
-    # The same, because the policy tests only flags, which PostgreSQL puts before any test of ours.
-    FLAGGED = auto()
-    # The policy tests flags and more, and that more hides nothing that is due.
-    MAYBE_HISTORY = auto()
+    # A hidden row has the status of a waiting job, and passes every other test that could be made.
+    WAITING = auto()
 
 
 def _set(case: Case, *settings: str) -> Op[None]:
@@ -191,18 +190,41 @@ def _by_tripwire(case: Case, source: str, wanted: Node, unfiltered: Plan) -> Op[
     if not usable:
         return Hidden.SOME
     policy = [_unnumbered(test) for test in _tests(_scans(unfiltered)[0], "Filter")]
+    by_status = any(
+        STATUS_COLUMN.search(name) for each in usable for name in columns_of(tokens(each[0]))
+    )
     found = Hidden.NONE
     for tests in itertools.product(*usable):
-        result = yield from _probe(case, source, " AND ".join(tests), policy)
+        result = yield from _probe_partitions(case, source, " AND ".join(tests), policy)
         if result is Hidden.DUE and len(usable) == len(choices):
             return result
+        if result is Hidden.DUE and by_status:
+            return Hidden.WAITING
         if result is not Hidden.NONE:
-            found = Hidden.SOME if result is Hidden.DUE else result
+            found = Hidden.SOME
     return found
 
 
 def _unnumbered(test: Tokens) -> str:
     return re.sub(r"(\$|Plan )\d+", r"\1", text(test))
+
+
+def _probe_partitions(case: Case, source: str, where: str, policy: list[str]) -> Op[Hidden]:
+    """Each partition has addresses of its own, so those with visible rows are probed singly."""
+    if len(case.relation.family) == 1:
+        return (yield from _probe(case, source, where, policy))
+    holding = yield from case.session.fetch(
+        f"SELECT DISTINCT tableoid::bigint FROM {case.target} AS {ROW} WHERE {where}"
+    )
+    parts = [f" AND tableoid = ANY ('{{{oid}}}')" for (oid,) in holding]
+    parts.append("".join(f" AND tableoid <> ALL ('{{{oid}}}')" for (oid,) in holding))
+    found = Hidden.NONE if len(parts) <= MOST_PROBES else Hidden.SOME
+    for part in parts[-MOST_PROBES:]:
+        result = yield from _probe(case, source, where + part, policy)
+        if result is Hidden.DUE:
+            return result
+        found = found if result is Hidden.NONE else result
+    return found
 
 
 def _probe(case: Case, source: str, where: str, policy: list[str]) -> Op[Hidden]:
@@ -211,8 +233,8 @@ def _probe(case: Case, source: str, where: str, policy: list[str]) -> Op[Hidden]
         visible = yield from case.session.fetch(
             f"SELECT ctid::text FROM {case.target} AS {ROW} WHERE {where} LIMIT {MOST_VISIBLE}"
         )
-        # Each partition has addresses of its own.
-        if len(visible) == MOST_VISIBLE or (visible and len(case.relation.family) > 1):
+        single = len(case.relation.family) == 1 or "tableoid = ANY" in where
+        if len(visible) == MOST_VISIBLE or (visible and not single):
             break
         others = "".join(f""" AND ctid <> ALL ('{{"{row[0]}"}}')""" for row in visible)
         tripwire = "ctid <> ALL (ARRAY[(SELECT '(0,0)'::tid FROM generate_series(1, 1) tripwire)])"
@@ -231,7 +253,8 @@ def _probe(case: Case, source: str, where: str, policy: list[str]) -> Op[Hidden]
         if any(node["Actual Loops"] for node in wires):
             return Hidden.DUE if in_order else Hidden.SOME
         if ahead:
-            return Hidden.FLAGGED if ahead == policy else Hidden.MAYBE_HISTORY
+            # PostgreSQL puts a policy's test of a flag before any test of ours.
+            return Hidden.SOME
         return Hidden.NONE if len(tests) - wire - 1 >= len(policy) else Hidden.SOME
     return Hidden.SOME
 

@@ -8,13 +8,13 @@ from andon.db.ops import Op
 from andon.errors import DatabaseError
 from andon.sight import catalog, hidden, logic, remedy
 from andon.sight.case import Case, Census, worst
-from andon.sight.catalog import Relation
 from andon.sight.evaluate import Condition, Solver
 from andon.sight.gates import TRUE, Gate, cure
 from andon.sight.hidden import Hidden
 from andon.sight.logic import ANYTHING, NULL, Node
+from andon.sight.route import Layer
 from andon.sight.session import TIMED_OUT, sql
-from andon.sight.syntax import ROW, Tokens, columns_of, text
+from andon.sight.syntax import ROW, Tokens, columns_of, joined, live, text
 from andon.sight.verdict import Verdict
 
 # A count that takes longer than this is followed by a rest of so many times its length.
@@ -26,10 +26,11 @@ DECLARE_CLAIM = """If a claim is not as assumed, declare it: claim="status = 'bu
 
 
 class Judge:
-    def __init__(self, case: Case, gates: Sequence[Gate], table: Relation, *, sees: bool) -> None:
+    def __init__(self, case: Case, gates: Sequence[Gate], bottom: Layer, *, sees: bool) -> None:
         """`sees` is false if this role's own view of the rows says nothing about the gates."""
         self._case = case
-        self._table = table
+        self._bottom = bottom
+        self._table = bottom.relation
         self._sees = sees
         self._gates = list(gates)
         self._trees: dict[Gate, Node] = {}
@@ -37,6 +38,7 @@ class Judge:
 
     def verdict(self) -> Op[Verdict | None]:
         case = self._case
+        case.reasoned = True
         solver = Solver(case.session, case.relation)
         # A policy FOR ALL stands at several gates.
         alike: dict[tuple[Tokens, bool, int], Condition] = {}
@@ -63,7 +65,7 @@ class Judge:
             return (yield from self._found(first, "none"))
         if len(failing) > 1 and not solver.possible(wanted, *(self._trees[g] for g in sure)):
             return (yield from self._found(sure, "none"))
-        return worst((yield from self._rationed()), self._doubt(closed))
+        return worst((yield from self._rationed(solver.answers)), self._doubt(closed))
 
     def _remember(self, premises: dict[str, str | None] | None) -> Op[None]:
         """Let a glance stand in for this proof while these expressions keep their values."""
@@ -86,11 +88,11 @@ class Judge:
             remedy.advice("Set what that condition reads, in the transaction of the poll."),
         )
 
-    def _rationed(self) -> Op[Verdict | None]:
+    def _rationed(self, answers: object) -> Op[Verdict | None]:
         case = self._case
         if not self._sees:
             return self._doubt(list(self._trees))
-        tests = [gate.condition.words for gate in self._trees]
+        tests = [answers, *(gate.condition.words for gate in self._trees)]
         subject = (case.environment.database, case.environment.role, case.relation.oid, tests)
         last, began = case.memory.census, time.monotonic()
         if last and last.subject == subject and began < last.next_at:
@@ -129,17 +131,30 @@ class Judge:
         if found is Hidden.DUE:
             return (yield from self._found(gates, "some"))
         tested = {name for gate in gates for name in columns_of(gate.condition.words)}
-        unrelated = case.wanted is not None and not tested & columns_of(case.wanted)
-        if unrelated and found is Hidden.FLAGGED:
-            # In a table that keeps its history, what is flagged may well be only history.
-            unrelated = not (
-                yield from case.session.fetch(
-                    f"SELECT FROM {case.target} WHERE ({case.brief.wanted}) IS NOT TRUE LIMIT 1"
-                )
+        if found is Hidden.WAITING and not tested & columns_of(case.wanted or ()):
+            return (yield from self._found(gates, "waiting"))
+        behind = yield from self._behind_the_view(gates)
+        if behind is None:
+            return self._doubt(gates, "rows are hidden, and some of them may be due")
+        return (yield from self._found(gates, "some")) if behind else None
+
+    def _behind_the_view(self, gates: Sequence[Gate]) -> Op[bool | None]:
+        """Whether a view's filter hides a due row. None unless this role can read its table."""
+        case, table = self._case, self._table
+        if not case.wanted or any(gate.command or gate.layer.reason for gate in gates):
+            return None
+        if (yield from catalog.relation(table.oid)).filtered:
+            return None
+        passes = joined("AND", [gate.condition.words for gate in gates])
+        columns = (f"{name} AS {self._bottom.lift((ROW, '.', name))[2]}" for name in table.column)
+        source = "ONLY " * self._bottom.without_children + table.name
+        found = yield from case.session.attempt(
+            case.session.fetch(
+                f"SELECT FROM (SELECT {', '.join(columns)} FROM {source}) AS {ROW} "
+                f"WHERE ({live(text(case.wanted))}) AND ({text(passes)}) IS NOT TRUE LIMIT 1"
             )
-        if unrelated and found is not Hidden.MAYBE_HISTORY:
-            return (yield from self._found(gates, "kind"))
-        return self._doubt(gates, "rows are hidden, and some of them may be due")
+        )
+        return None if isinstance(found, DatabaseError) else bool(found)
 
     def _test(self, gate: Gate) -> Op[Verdict | None]:
         case, words = self._case, gate.condition.words
@@ -188,8 +203,8 @@ class Judge:
         case, gate = self._case, gates[0]
         reach = {
             "none": f"can {gate.step} none of the jobs in {case.relation.name}",
+            "waiting": f"cannot see some waiting jobs in {case.relation.name}",
             "some": f"cannot {gate.step} some due jobs in {case.relation.name}",
-            "kind": f"cannot see some rows of {case.relation.name}, and would miss any that is due",
         }
         whats = dict.fromkeys(each.what for each in gates)
         if gate.command and gate.step == "see" and not note and extent == "none":

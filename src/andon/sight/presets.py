@@ -41,11 +41,21 @@ PRESETS = (
     Preset(
         "Oban",
         r"\.oban_jobs$",
-        "state scheduled_at",
+        "state scheduled_at attempt max_attempts",
         "queue worker attempted_by discarded_at",
-        "state IN ('available', 'scheduled', 'retryable') "
+        "state IN ('available', 'scheduled', 'retryable') AND attempt < max_attempts "
         "AND scheduled_at <= (now() AT TIME ZONE 'UTC')",
         "state = 'executing'",
+    ),
+    # Its indexes are partial, on this generated column.
+    Preset(
+        "Graphile Worker",
+        r"^graphile_worker\.\w*jobs$",
+        "run_at attempts locked_at is_available",
+        "locked_by revision flags",
+        "is_available AND run_at <= now()",
+        "locked_at = now(), attempts = attempts + 1",
+        DELETES,
     ),
     Preset(
         "Graphile Worker",
@@ -77,8 +87,9 @@ PRESETS = (
         r"^pgmq\.q_",
         "read_ct vt",
         "msg_id enqueued_at message",
-        "vt <= now()",
-        "vt = now() + interval '30 seconds', read_ct = read_ct + 1",
+        # It goes by clock_timestamp(), which no old transaction freezes and no index serves.
+        "vt <= statement_timestamp()",
+        "vt = statement_timestamp() + interval '30 seconds', read_ct = read_ct + 1",
         DELETES,
     ),
 )

@@ -4,7 +4,8 @@
 SELECT current_user::text, session_user::text, current_database()::text, pg_is_in_recovery(),
     current_setting('transaction_read_only')::boolean, current_setting('transaction_isolation'),
     now()::text, extract(epoch FROM statement_timestamp() - now())::float8,
-    current_setting('server_version_num')::int, current_setting('search_path');
+    current_setting('server_version_num')::int, current_setting('search_path'),
+    current_schemas(false)::text, current_setting('session_replication_role');
 
 -- name: resolve
 SELECT to_regclass($1::text)::oid::bigint;
@@ -52,6 +53,7 @@ SELECT json_build_object(
             'category', typcategory, 'not_null', attnotnull,
             'own_collation', attcollation NOT IN (0, 100),
             'readable', has_column_privilege(r.oid, c.oid, attnum, 'select') IS TRUE,
+            'writable', has_column_privilege(r.oid, c.oid, attnum, 'update') IS TRUE,
             'labels', CASE typcategory WHEN 'E' THEN ARRAY(
                 SELECT enumlabel FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder) END)
         FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
@@ -87,15 +89,28 @@ SELECT json_build_object(
             'timing', CASE WHEN tgtype & 64 > 0 THEN 'instead'
                 WHEN tgtype & 3 = 3 THEN 'before' ELSE 'after' END,
             'commands', array_remove(ARRAY[CASE WHEN tgtype & 16 > 0 THEN 'update' END,
-                CASE WHEN tgtype & 8 > 0 THEN 'delete' END], NULL),
+                CASE WHEN tgtype & 8 > 0 THEN 'delete' END,
+                CASE WHEN tgtype & 4 > 0 THEN 'insert' END], NULL),
             'columns', ARRAY(
                 SELECT quote_ident(attname) FROM pg_attribute
                 WHERE attrelid = tgrelid AND attnum = ANY (tgattr)),
             'bounds', CASE WHEN tgrelid <> c.oid THEN pg_get_partition_constraintdef(tgrelid) END,
             'definition', pg_get_triggerdef(t.oid), 'function', proname, 'source', prosrc,
+            'helpers', ARRAY(
+                WITH RECURSIVE called (oid, source, stamp) AS (
+                    SELECT f.oid, f.prosrc, f.xmin::text
+                    UNION SELECT helper.* FROM called, LATERAL (
+                        SELECT h.oid, coalesce(pg_get_function_sqlbody(h.oid), h.prosrc), h.xmin::text
+                        FROM pg_proc h WHERE h.pronamespace <> 'pg_catalog'::regnamespace
+                            AND h.proname = ANY (ARRAY(
+                                SELECT unnest(ARRAY[name[1], lower(name[1])])::name
+                                FROM regexp_matches(called.source, '(\w+)"?\s*\(', 'g') name))) helper)
+                SELECT json_build_object('oid', oid::bigint, 'source', source, 'stamp', stamp)
+                FROM called WHERE oid <> f.oid),
             'language', (SELECT lanname FROM pg_language WHERE oid = prolang), 'definer', prosecdef)
         FROM pg_trigger t JOIN pg_proc f ON f.oid = tgfoid
-        WHERE tgrelid = ANY (family.oids) AND NOT tgisinternal AND tgtype & 24 > 0
+        WHERE tgrelid = ANY (family.oids) AND NOT tgisinternal
+            AND (tgtype & 24 > 0 OR tgtype & 7 = 7 AND c.relkind = 'p')
             AND tgenabled::text IN ('A', firing.mode) AND (tgparentid = 0 OR tgrelid = c.oid)
         ORDER BY tgname),
     'rules', ARRAY(
@@ -106,6 +121,8 @@ SELECT json_build_object(
         WHERE ev_class = c.oid AND is_instead AND ev_type IN ('2', '4')
             AND ev_enabled::text IN ('A', firing.mode)),
     'family', family.oids::bigint[],
+    'partitioning', CASE relkind WHEN 'p' THEN (
+        SELECT string_agg(pg_get_partkeydef(member), ' ') FROM unnest(family.oids) member) END,
     'large', (SELECT sum(relpages) > 1000 FROM pg_class WHERE oid = ANY (family.oids)),
     'foreign', EXISTS (SELECT FROM pg_foreign_table WHERE ftrelid = ANY (family.oids)),
     'definition', CASE relkind WHEN 'v' THEN pg_get_viewdef(c.oid) END,
@@ -122,7 +139,7 @@ SELECT json_build_object(
         FROM pg_policy, unnest(polroles) target WHERE polrelid = c.oid AND target NOT IN (0, r.oid)),
     -- To gain its first trigger, rule or child changes the relation's own row.
     'stamps', json_strip_nulls(json_build_object(
-        'class', c.xmin::text,
+        'class', c.xmin::text, 'columns', {columns},
         'policies', CASE WHEN relrowsecurity THEN {policies} END,
         'triggers', CASE WHEN relhastriggers OR relhassubclass THEN {triggers} END,
         'rules', CASE WHEN relhasrules THEN {rules} END,
@@ -147,6 +164,15 @@ ORDER BY nspname, relname;
 -- Each stamp changes with any DDL on its part of a relation.
 (SELECT xmin::text FROM pg_class WHERE oid = {oid});
 
+-- name: stamp_columns
+ARRAY(SELECT xmin FROM pg_attribute WHERE attrelid = {oid} AND attnum > 0 ORDER BY attnum)::text;
+
+-- name: stamp_function
+(SELECT xmin::text FROM pg_proc WHERE oid = {oid});
+
+-- name: stamp_namesakes
+ARRAY(SELECT concat(oid, ':', xmin) FROM pg_class WHERE relname IN ({names}) ORDER BY oid)::text;
+
 -- name: stamp_policies
 ARRAY(SELECT xmin FROM pg_policy WHERE polrelid = {oid})::text;
 
@@ -158,7 +184,8 @@ FROM pg_trigger t WHERE tgrelid = ANY ({family}) AND NOT tgisinternal)::text;
 ARRAY(SELECT xmin FROM pg_rewrite WHERE ev_class = {oid})::text;
 
 -- name: stamp_children
-ARRAY(SELECT inhrelid FROM pg_inherits WHERE inhparent = ANY ({family}) ORDER BY 1)::text;
+ARRAY(SELECT concat(inhrelid, ':', xmin) FROM pg_inherits WHERE inhparent = ANY ({family})
+ORDER BY inhrelid)::text;
 
 -- name: functions
 SELECT json_build_object(
@@ -179,8 +206,7 @@ FROM json_populate_record(NULL::{type}, NULL) AS {alias}
 WHERE ({due}) AND ({only}) OR true;
 
 -- name: ranks
-SELECT source, CASE WHEN value IS NOT NULL THEN dense_rank() OVER (ORDER BY value) END,
-    value::text = ''
+SELECT source, CASE WHEN value IS NOT NULL THEN dense_rank() OVER (ORDER BY value) END, value::text
 FROM (SELECT * FROM ({values}) every (source, value) LIMIT {limit}) found;
 
 -- name: rivals
@@ -278,7 +304,7 @@ SELECT DISTINCT status::text FROM (
 SELECT setting FROM pg_db_role_setting, unnest(setconfig) setting
 WHERE setrole = (SELECT oid FROM pg_roles WHERE rolname = $1::text)
     AND setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database()))
-    AND setting ~ '^(search_path|row_security|\w+\.[\w.]+)='
+    AND setting ~ '^(search_path|row_security|default_transaction_read_only|\w+\.[\w.]+)='
 ORDER BY setdatabase;
 
 -- name: role

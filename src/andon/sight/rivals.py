@@ -1,5 +1,6 @@
 """Other tables: one where the jobs land instead, or one that the poll also reads."""
 
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -10,7 +11,7 @@ from andon.sight.case import Case, worst
 from andon.sight.catalog import Relation
 from andon.sight.route import Layer
 from andon.sight.session import sql
-from andon.sight.syntax import split, tokens
+from andon.sight.syntax import literal, split, tokens
 from andon.sight.verdict import Verdict
 
 RETIRED = re.compile(r"(?i)(^|_)(old|bak|backup|legacy|archived?|prev|orig|copy|history|dead)(_|$)")
@@ -18,12 +19,28 @@ RETIRED = re.compile(r"(?i)(^|_)(old|bak|backup|legacy|archived?|prev|orig|copy|
 
 def find(case: Case, layers: Sequence[Layer]) -> Op[Verdict | None]:
     bottom = layers[-1]
+    yield from _note_namesakes(case, layers)
     verdict = yield from _shadowed(case)
     if bottom.without_children and len(bottom.relation.family) > 1:
         verdict = worst(verdict, (yield from _children(case, bottom.relation)))
     if case.brief.due and (len(layers) > 1 or bottom.relation.kind == "p"):
         verdict = worst(verdict, (yield from _twins(case, bottom.relation)))
     return verdict
+
+
+def _note_namesakes(case: Case, layers: Sequence[Layer]) -> Op[None]:
+    """Have the proof end when a table appears that could be a rival."""
+    names = set()
+    if len(split(tokens(case.brief.table), ".")) == 1 and case.environment.schemas != "{public}":
+        names.add(case.relation.bare_name)
+    if len(layers) > 1:
+        # The table behind a view may have given up its name, or a part of it.
+        parts = re.split(r"(_|\d+)", layers[-1].relation.bare_name)
+        spans = itertools.combinations(range(len(parts) + 1), 2)
+        names |= {"".join(parts[start:end]) for start, end in spans}
+    if names and case.grounds is not None and not case.brief.auditing:
+        stamp = sql("stamp_namesakes", names=", ".join(map(literal, sorted(names))))
+        [(case.premises[stamp],)] = yield from case.session.fetch(f"SELECT {stamp}")
 
 
 def consulted(case: Case) -> Op[Verdict | None]:

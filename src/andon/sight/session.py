@@ -47,7 +47,7 @@ def nodes(plan: Plan, *, subplans: bool = False) -> Iterator[Plan]:
 class Session:
     def __init__(self, wire: Wire, settings: Sequence[str]) -> None:
         self.wire = wire
-        self._settings = settings
+        self._settings = [*settings, "SET TRANSACTION READ ONLY"] if wire.read_only else settings
 
     def send(self, *statements: str) -> Op[Rows]:
         if statements and self.wire.batches:
@@ -62,9 +62,7 @@ class Session:
         end = LEAVE if wire.inside else ("ROLLBACK",)
         try:
             yield from self.send(*first)
-            result = yield from op
-            end = () if ends_itself else end
-            return result
+            return (yield from op)
         except DatabaseError as error:
             if isinstance(error, Unreachable) or error.sqlstate == ABORTED:
                 end = ()
@@ -74,7 +72,9 @@ class Session:
                 ) from None
             raise
         finally:
-            yield from self.send(*end)
+            # A batch that was interrupted may still have run to its end.
+            if end and (not ends_itself or wire.failed):
+                yield from self.send(*end)
 
     @property
     def _begin(self) -> tuple[str, ...]:
@@ -87,14 +87,18 @@ class Session:
         steps = (*fresh, *self._settings, "SET LOCAL jit = off", "SAVEPOINT andon_step")
         return self._within(op, *self._begin, *steps)
 
-    def ask(self, *statements: str) -> Op[Rows]:
-        """The rows of the last statement, in as few round trips as can be."""
+    def ask(self, *statements: str, harmless: bool) -> Op[Rows]:
+        """The rows of the last statement, in as few round trips as can be.
+
+        `harmless` statements run no function of the user's, and so need no rollback.
+        """
         wire, steps = self.wire, (*self._settings, *statements)
-        if wire.autocommit and wire.batches:
+        if harmless and wire.autocommit and wire.batches:
             # Statements sent together are a transaction by themselves.
             return self.send(*steps)
         if wire.direct:
-            return self._within(self.send(*ENTER, *steps, *LEAVE), ends_itself=True)
+            end = LEAVE if wire.inside else ("ROLLBACK",)
+            return self._within(self.send(*self._begin, *steps, *end), ends_itself=True)
         return self._within(self.send(*self._begin, *steps))
 
     def undo(self) -> Op[None]:

@@ -5,6 +5,7 @@ parentheses, so splitting at the top level is exact, and each piece can be sent 
 """
 
 import functools
+import itertools
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import TypeAlias
@@ -17,6 +18,7 @@ Tokens: TypeAlias = tuple[str, ...]
 ROW = "andon_row"
 LONGEST = 100_000
 DEEPEST = 50
+CLOCK = re.compile(r"(?i)now|\w+_timestamp|current_(date|time)|localtime(stamp)?|age")
 
 _TOKEN = re.compile(
     r"""  --[^\n\r]* | /\*.*?\*/
@@ -124,6 +126,14 @@ def on_row(words: Tokens, qualifier: str, columns: Collection[str]) -> Tokens:
         else:
             result.append(word)
     return tuple(result)
+
+
+def calls_function(words: Tokens) -> bool:
+    """Whether a printed condition calls anything but the clock. Keywords print in capitals."""
+    return any(
+        after == "(" and re.fullmatch(r'[a-z_][\w$]*|".*"', word) and not CLOCK.fullmatch(word)
+        for word, after in itertools.pairwise(words)
+    )
 
 
 def columns_of(words: Tokens, row: str = ROW) -> set[str]:

@@ -86,6 +86,8 @@ class Watch:
         )
         self.memory = Memory()
         self._settings = limits(self.brief)
+        # One limit is enough for a glance, since a full check follows any failure.
+        self._glance_settings = [f"SET LOCAL statement_timeout = {_lock_limit(self.brief)}"]
         self._glance: Glance | None = None
 
     def check(self, conn: object) -> Verdict:
@@ -99,23 +101,26 @@ class Watch:
         return await wire.run(self.operation(wire))
 
     def operation(self, wire: Wire, *, after_empty_poll: bool = False) -> Op[Verdict]:
-        session = Session(wire, self._settings)
+        session = Session(wire, self._glance_settings)
         if (glance := self._glance) and (verdict := (yield from glance.take(session))):
             self.memory.held_since = {}
             return verdict
         self._glance = None
         brief = dataclasses.replace(self.brief, after_empty_poll=after_empty_poll)
-        examination = Examination(session, brief, self.memory)
+        examination = Examination(Session(wire, self._settings), brief, self.memory)
         verdict = yield from examination.run()
         self._glance = examination.glance
         return verdict
 
 
-def limits(brief: Brief) -> list[str]:
+def _lock_limit(brief: Brief) -> int:
     # The lock must time out first, or a locked table would pass for a slow one.
-    lock = min(LOCK_SECONDS, brief.timeout / 2)
+    return math.ceil(min(LOCK_SECONDS, brief.timeout / 2) * 1000)
+
+
+def limits(brief: Brief) -> list[str]:
     return [
-        f"SET LOCAL lock_timeout = {math.ceil(lock * 1000)}",
+        f"SET LOCAL lock_timeout = {_lock_limit(brief)}",
         f"SET LOCAL statement_timeout = {math.ceil(brief.timeout * 1000)}",
     ]
 

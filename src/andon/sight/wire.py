@@ -6,12 +6,17 @@ That is what keeps a check as cheap as a poll. Drivers that cannot do it get the
 from typing import Any
 
 import psycopg
-from psycopg import generators
-from psycopg.abc import PQGen
-from psycopg.pq import ConnStatus, ExecStatus, TransactionStatus
+from psycopg.pq import ConnStatus, TransactionStatus
 
 from andon.db.adapters import AsyncBorrowed, aadapt, adapt
-from andon.db.adapters.drivers import Psycopg, TransactionState, async_driver, is_a, translating
+from andon.db.adapters.drivers import (
+    AsyncPsycopg,
+    Psycopg,
+    TransactionState,
+    async_driver,
+    is_a,
+    translating,
+)
 from andon.db.ops import Op, Query, Rows, T, arun, run
 
 BATCHING = ("psycopg2.extensions.connection", "asyncpg.Connection")
@@ -37,15 +42,13 @@ class Wire:
             self.inside = state.in_transaction
         self.batches = self.direct or is_a(conn, *BATCHING)
         self.autocommit = not self.inside and (self.direct or state.autocommit)
+        # psycopg would have put this in the BEGIN that it is spared.
+        self.read_only = self.direct and not (self.inside or conn.autocommit) and conn.read_only
 
-    def _exchange(self, sql: str) -> PQGen[Rows]:
-        # Below the cursor, which forgets every prepared statement when it sees a ROLLBACK.
-        encoding = "ascii" if sql.isascii() else self.conn.info.encoding
-        self.conn.pgconn.send_query(sql.encode(encoding))
-        results = yield from generators.execute(self.conn.pgconn)
-        if results[-1].status == ExecStatus.FATAL_ERROR:
-            raise psycopg.errors.error_from_result(results[-1], self.conn.info.encoding)
-        return [()] * sum(result.ntuples for result in results)
+    @property
+    def failed(self) -> bool:
+        """Only for a direct connection."""
+        return bool(self.conn.pgconn.transaction_status == TransactionStatus.INERROR)
 
 
 class BlockingWire(Wire):
@@ -57,11 +60,9 @@ class BlockingWire(Wire):
         return run(op, self._fetch)
 
     def _fetch(self, query: Query) -> Rows:
-        if not (self.direct and isinstance(query, Batch)):
-            return self._borrowed.fetch(query)
-        with translating, self.conn.lock:
-            rows: Rows = self.conn.wait(self._exchange(query.sql))
-            return rows
+        if self.direct and isinstance(query, Batch):
+            return Psycopg(self.conn).send(query.sql)
+        return self._borrowed.fetch(query)
 
 
 class AsyncWire(Wire):
@@ -79,10 +80,8 @@ class AsyncWire(Wire):
     async def _fetch(self, query: Query) -> Rows:
         if not isinstance(query, Batch):
             return await self._borrowed.fetch(query)
+        if self.direct:
+            return await AsyncPsycopg(self.conn).send(query.sql)
         with translating:
-            if self.direct:
-                async with self.conn.lock:
-                    rows: Rows = await self.conn.wait(self._exchange(query.sql))
-                    return rows
             command, _, count = (await self.conn.execute(query.sql)).partition(" ")
             return [()] * int(count) if command == "SELECT" else []

@@ -1,7 +1,7 @@
 """Triggers and rules that swallow a write: found by reading them, or by a rolled-back trial."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from andon.db.ops import Op
@@ -9,14 +9,15 @@ from andon.errors import DatabaseError
 from andon.sight import plpgsql, remedy
 from andon.sight.case import Case
 from andon.sight.catalog import Relation, Trigger
-from andon.sight.claim import Claim
+from andon.sight.claim import STATUS_COLUMN, Claim
 from andon.sight.evaluate import Condition
 from andon.sight.gates import TRUE, Gate
-from andon.sight.plpgsql import UNKNOWN
+from andon.sight.plpgsql import UNKNOWN, Event
 from andon.sight.route import Layer, writes_to
 from andon.sight.syntax import (
     ROW,
     Tokens,
+    calls_function,
     columns_of,
     joined,
     literal,
@@ -27,6 +28,7 @@ from andon.sight.syntax import (
     substitute,
     text,
     tokens,
+    unquoted,
 )
 from andon.sight.verdict import Verdict
 
@@ -42,6 +44,8 @@ class Write:
     command: str
     old: dict[str, Tokens]
     new: dict[str, Tokens]
+    # It is half of an UPDATE that takes its row to another partition.
+    moves: bool = False
 
 
 def _writes(case: Case, claim: Claim) -> Iterator[Write]:
@@ -56,12 +60,21 @@ def _writes(case: Case, claim: Claim) -> Iterator[Write]:
         yield Write("complete", "update", claim.taken, claim.taken | claim.finished)
 
 
+def _with_moves(relation: Relation, writes: Iterable[Write]) -> Iterator[Write]:
+    """A row changes partitions by a DELETE and an INSERT, and a trigger can cancel either."""
+    for write in writes:
+        yield write
+        if write.new.keys() & tokens(relation.partitioning or ""):
+            yield Write(write.step, "delete", write.old, {}, moves=True)
+            yield Write(write.step, "insert", write.old, write.new, moves=True)
+
+
 def of_writes(case: Case, layer: Layer, claim: Claim, table: Relation) -> Iterator[Gate]:
     """`table` is the relation at the bottom of the route."""
     relation = layer.relation
-    for write in _writes(case, claim):
+    for write in _with_moves(relation, _writes(case, claim)):
         for rule in relation.rules:
-            if rule.command == write.command:
+            if rule.command == write.command and not write.moves:
                 head, *action = split(lower(tokens(rule.definition)), "do")
                 when = (*split(head, "where"), TRUE)[1]
                 sure = not writes_to(text(action[0]), table)
@@ -70,32 +83,82 @@ def of_writes(case: Case, layer: Layer, claim: Claim, table: Relation) -> Iterat
                 if not relation.is_table:
                     fix = f"DROP RULE {rule.name} ON {relation.name};"
                 yield _gate(layer, claim, write, when if sure else UNKNOWN, sure, what, fix)
+        # Whatever an unknown claim sets, it must make the job no longer due.
+        sets = write.new or columns_of(case.wanted or ())
+        changed = {name for name, top in layer.exposed.items() if top in sets}
+        assigned: set[str] = set()
         for trigger in relation.triggers:
-            # Whatever an unknown claim sets, it must make the job no longer due.
-            sets = write.new or columns_of(case.wanted or ())
-            changed = {name for name, top in layer.exposed.items() if top in sets}
             listed = write.command != "update" or not (trigger.columns and changed)
-            if write.command in trigger.commands and (listed or changed & set(trigger.columns)):
-                head = split(lower(tokens(trigger.definition)), "execute")[0]
-                fires = (*split(head, "when"), TRUE)[1]
-                bounds = on_row(tokens(trigger.bounds or "true"), "", relation.column)
-                fires = joined("AND", [fires, tuple("old" if w == ROW else w for w in bounds)])
-                for when, sure, does in _dangers(trigger, write, claim, changed, table):
-                    what = f"trigger {trigger.name} on {trigger.table} {does}"
-                    fix = remedy.skip_trigger(layer.caller, trigger)
-                    when = joined("AND", [fires, when])
-                    yield _gate(layer, claim, write, when, sure, what, fix)
+            if write.command not in trigger.commands or not (
+                listed or changed & set(trigger.columns)
+            ):
+                continue
+            head = split(lower(tokens(trigger.definition)), "execute")[0]
+            bounds = on_row(tokens(trigger.bounds or "true"), "", relation.column)
+            row = "new" if write.command == "insert" else "old"
+            fires = [(*split(head, "when"), TRUE)[1], tuple(row if w == ROW else w for w in bounds)]
+            events = []
+            if trigger.language == "plpgsql":
+                events = plpgsql.events(trigger.source, relation.column, assigned)
+            dangers = [*_dangers(trigger, events, write, claim, changed, table)]
+            for event in events if write.step == "claim" and not write.moves else ():
+                if event.kind == "raise" and _surely_refuses(case, trigger, event.when, claim):
+                    dangers.append((event.when, True, f"refuses the {write.command.upper()}"))
+            for when, sure, does in dangers:
+                what = f"trigger {trigger.name} on {trigger.table} {does}"
+                fix = remedy.skip_trigger(layer.caller, trigger)
+                yield _gate(layer, claim, write, joined("AND", [*fires, when]), sure, what, fix)
+            if trigger.timing == "before":
+                assigned |= {event.column for event in events}
+
+
+def _surely_refuses(case: Case, trigger: Trigger, when: Tokens, claim: Claim) -> bool:
+    """The worker will see such an error, so a doubt is no news."""
+    if _unknown(_as_worker(trigger, when)):
+        return False
+    if trigger.timing == "after" and {"tg_when", "tg_level"} & set(when):
+        return False
+    # A complaint about the new row may be about our guess at it.
+    known = case.brief.due and not claim.guessed and columns_of(when, "new") <= claim.taken.keys()
+    return "new" not in when or bool(known and columns_of(when, "new"))
+
+
+def _as_worker(trigger: Trigger, when: Tokens) -> Tokens:
+    """What a trigger's owner would find cannot be worked out as the worker."""
+    if not trigger.definer:
+        return when
+    words = {*when, *(w for each in trigger.helpers for w in lower(tokens(each.source)))}
+    personal = {"current_user", "current_role", "pg_has_role"} & words
+    if "select" in when:
+        return UNKNOWN
+    return UNKNOWN if personal and (personal & set(when) or calls_function(when)) else when
+
+
+def _rewrites(trigger: Trigger, table: Relation, changed: set[str]) -> bool:
+    """Whether it, or a function that it calls, may set those columns by an UPDATE of its own."""
+    for source in (trigger.source, *(each.source for each in trigger.helpers)):
+        built = re.search(r"(?is)\bexecute\b[^;]*\bupdate\b", source) and (
+            re.search(r"(?i)tg_(table_name|relname|relid)", source) or table.bare_name in source
+        )
+        for name in changed if built or "update" in writes_to(source, table) else ():
+            word = rf'(?<![.\w])"?{re.escape(unquoted(name))}"?'
+            if re.search(rf"(?is)\bset\b([^;]*?{word}\s*=|\s*\([^)]*{word})", source):
+                return True
+    return False
 
 
 def _dangers(
-    trigger: Trigger, write: Write, claim: Claim, changed: set[str], table: Relation
+    trigger: Trigger,
+    events: Sequence[Event],
+    write: Write,
+    claim: Claim,
+    changed: set[str],
+    table: Relation,
 ) -> Iterator[tuple[Tokens, bool, str]]:
-    """When the trigger may undo the write, whether it surely does then, and how."""
+    """When the trigger may silently undo the write, whether it surely does then, and how."""
     command = write.command.upper()
-    rewrites = writes_to(trigger.source, table)
     if trigger.timing == "after":
-        sets = (rf"(?is)\bset\b[^;]*?(?<![.\w]){re.escape(name)}\s*=" for name in changed)
-        if "update" in rewrites and any(re.search(each, trigger.source) for each in sets):
+        if not write.moves and _rewrites(trigger, table, changed):
             yield UNKNOWN, False, f"writes to the table after the {command}"
         return
     if trigger.language in ("c", "internal") and trigger.function in HARMLESS:
@@ -103,27 +166,32 @@ def _dangers(
     if trigger.timing == "instead" or trigger.language != "plpgsql":
         yield UNKNOWN, False, f"decides whether the {command} happens"
         return
-    for event in plpgsql.events(trigger.source):
-        value, when = event.value, event.when
-        # What a trigger's owner would find cannot be worked out as the worker.
-        if trigger.definer and {"current_user", "current_role", "select"} & set(when):
-            when = joined("AND", [when, UNKNOWN]) if "select" in when else UNKNOWN
-        if event.kind == "raise":
-            # A complaint about the new row may be about our guess at it.
-            if "new" not in when and write.step == "claim" and not _unknown(when):
-                yield when, True, f"refuses the {command}"
-        elif event.kind == "assign":
-            if write.command == "update" and (not event.column or event.column in changed):
-                back = value[:1] == ("old",) and value[2:] in ((), (event.column,))
-                back |= len(value) == 1 and bool(set(strings(value)) & set(claim.waiting))
+    for event in events:
+        value, when = event.value, _as_worker(trigger, event.when)
+        if event.kind == "assign" and write.command != "delete":
+            back = value[:1] == ("old",) and value[2:] in ((), (event.column,))
+            back |= len(value) == 1 and bool(set(strings(value)) & set(claim.waiting))
+            # With no idea of the claim, a status that cannot change is still a fault.
+            frozen = back and not changed and STATUS_COLUMN.search(event.column)
+            if not event.column or event.column in changed or frozen:
                 yield when, back, f"sets NEW.{event.column or '*'} in the {command}"
-        elif not _lets_through(value, write.command):
-            sure = value in (("null",), ("old",), ("new",)) and not rewrites
+        elif event.kind == "return" and not _lets_through(value, write.command):
+            sure = value in (("null",), ("old",), ("new",)) and not writes_to(trigger.source, table)
+            when = _open_to_the_worker(when, write, claim)
             yield when, sure, f"returns {text(value).upper()}, which cancels the {command}"
 
 
+def _open_to_the_worker(when: Tokens, write: Write, claim: Claim) -> Tokens:
+    """The present rows say nothing of a value that the worker may be about to set."""
+    names = {name for name in columns_of(when, "new") if claim.may_set([name])}
+    new_row = tuple(ROW if word == "new" else word for word in when)
+    if not write.new or (write.step == "claim" and not claim.sure_of(new_row)):
+        names |= set(filter(STATUS_COLUMN.search, columns_of(when, "new")))
+    return substitute(when, {name: (ROW, ".", *plpgsql.unknown()) for name in names}, "new")
+
+
 def _unknown(words: Tokens) -> bool:
-    return any(word.startswith(UNKNOWN[0]) or word == "found" for word in words)
+    return any(word.startswith(UNKNOWN[0]) for word in words)
 
 
 def _lets_through(value: Tokens, command: str) -> bool:
@@ -132,7 +200,7 @@ def _lets_through(value: Tokens, command: str) -> bool:
         return "old" in rows if command == "delete" else rows[0] == "new"
     if value[:3] == ("case", "when", "tg_op") and len(value) == 10 and value[3] == "=":
         value = value[6:7] if value[4] == f"'{command.upper()}'" else value[8:9]
-    return value == (("new",) if command == "update" else ("old",))
+    return value == (("old",) if command == "delete" else ("new",))
 
 
 def _gate(

@@ -8,7 +8,9 @@ import weakref
 from typing import Any, Protocol
 
 import psycopg
-from psycopg.pq import TransactionStatus
+from psycopg import generators
+from psycopg.abc import PQGen
+from psycopg.pq import ExecStatus, TransactionStatus
 from psycopg.rows import tuple_row
 
 from andon.db.failures import failure, translate
@@ -142,9 +144,29 @@ class Psycopg3(Libpq):
     def _prepares(self, query: Query) -> bool:
         return type(query) is Frequent and self._conn in _direct
 
+    def _rolls_back(self, query: Query) -> bool:
+        return query.sql.startswith("ROLLBACK") and not self._conn.pgconn.pipeline_status
+
+    def _exchange(self, sql: str) -> PQGen[Rows]:
+        # Below the cursor, which forgets every prepared statement when it sees a ROLLBACK.
+        conn = self._conn
+        conn.pgconn.send_query(sql.encode("ascii" if sql.isascii() else conn.info.encoding))
+        results = yield from generators.execute(conn.pgconn)
+        if results[-1].status == ExecStatus.FATAL_ERROR:
+            raise psycopg.errors.error_from_result(results[-1], conn.info.encoding)
+        return [()] * sum(result.ntuples for result in results)
+
 
 class Psycopg(Psycopg3):
+    def send(self, sql: str) -> Rows:
+        """Statements without parameters, with no BEGIN before them. The rows come back empty."""
+        with translating, self._conn.lock:
+            rows: Rows = self._conn.wait(self._exchange(sql))
+            return rows
+
     def fetch(self, query: Query) -> Rows:
+        if self._rolls_back(query):
+            return self.send(query.sql)
         if self._should_ask(query):
             self._note_answer(self.fetch(WHO_ANSWERS))
         with translating, psycopg.RawCursor(self._conn, row_factory=tuple_row) as cursor:
@@ -154,7 +176,15 @@ class Psycopg(Psycopg3):
 
 
 class AsyncPsycopg(Psycopg3):
+    async def send(self, sql: str) -> Rows:
+        with translating:
+            async with self._conn.lock:
+                rows: Rows = await self._conn.wait(self._exchange(sql))
+                return rows
+
     async def fetch(self, query: Query) -> Rows:
+        if self._rolls_back(query):
+            return await self.send(query.sql)
         if self._should_ask(query):
             self._note_answer(await self.fetch(WHO_ANSWERS))
         with translating:
