@@ -1,6 +1,8 @@
 """A newcomer's mistakes each get a short message with the next step, and never show a password."""
 
+import errno
 import sys
+from importlib.metadata import version
 from urllib.parse import urlsplit
 
 import pytest
@@ -129,3 +131,28 @@ def test_sqlalchemys_url_is_no_mistake(attempt, url):
 def test_a_missing_extra(refused, url, monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     refused(["web"], url, 1, "andon[web]")
+
+
+def test_a_full_disk(refused, monkeypatch):
+    def fsync(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", fsync)
+    refused(["demo"], "", 1, "Free some space")
+
+
+def test_a_stop_that_the_database_cannot_store_says_so(refused, url, sql):
+    sql(
+        url,
+        """CREATE FUNCTION andon.no_room() RETURNS trigger LANGUAGE plpgsql
+           AS 'BEGIN RAISE disk_full; END';
+           CREATE TRIGGER no_room BEFORE INSERT ON andon.stops EXECUTE FUNCTION andon.no_room()""",
+    )
+    refused(["stop all"], url, 1, "NOT confirmed as recorded")
+    refused(["stop all"], url, 1, "free some space")
+
+
+def test_asking_for_the_version(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["andon", "--version"])
+    main()
+    assert capsys.readouterr().out == f"andon {version('andon')}\n"

@@ -1,5 +1,6 @@
 """The `andon` command. Each subcommand parses, calls the library and renders."""
 
+import errno
 import sys
 from importlib import import_module
 
@@ -36,6 +37,9 @@ COMMANDS = {
 def main() -> None:
     if sys.argv[1:2] == ["stop"]:
         import_module("andon.cli.stop").stop_at_once(sys.argv[2:])
+    if sys.argv[1:] == ["--version"]:
+        print("andon", import_module("importlib.metadata").version("andon"))
+        return
 
     import typer
 
@@ -58,3 +62,7 @@ def main() -> None:
         cli(prog_name="andon")
     except AndonError as error:
         fail(error)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        fail(AndonError(f"a disk of this machine is full ({error}). Free some space on it."))

@@ -12,7 +12,7 @@ from andon.cli import common, receipts
 from andon.db.database import Database
 from andon.db.durations import seconds
 from andon.db.ops import Op
-from andon.errors import AndonError, NotFound, Unreachable
+from andon.errors import AndonError, DatabaseError, NotFound
 from andon.observe.text import printable
 from andon.stop import cord
 from andon.stop.receipt import Receipt, ReceiptState
@@ -43,8 +43,8 @@ def stop(
     with contextlib.closing(Database(db)) as database:
         try:
             epoch = database.urgent.run(cord.record(scope, reason, key, None))
-        except Unreachable as error:
-            raise Unreachable(f"the stop is NOT confirmed as recorded: {error}") from None
+        except DatabaseError as error:
+            raise AndonError(f"the stop is NOT confirmed as recorded: {error}") from None
         try:
             found = follow(database, epoch, 0 if no_wait else patience, live=not json)
         except NotFound:
