@@ -2,6 +2,7 @@
 
 import argparse
 import shutil
+import signal
 import sys
 import tempfile
 from collections import Counter
@@ -18,6 +19,8 @@ parser.add_argument("--lease", type=float, default=5, help="for stop")
 parser.add_argument("--jobs", type=int, default=100_000, help="for queue")
 given = parser.parse_args()
 
+# Or the executors, which have sessions of their own, would be left running.
+signal.signal(signal.SIGTERM, signal.default_int_handler)
 folder = Path(tempfile.mkdtemp(prefix="andon-chaos-"))
 print(f"logs: {folder}", flush=True)
 if given.run == "stop":

@@ -77,7 +77,17 @@ def test_a_job_that_was_rescued_never_runs_again_in_its_old_worker(start, pulses
     assert acts == sorted(acts, reverse=True)
 
 
-def test_a_claim_whose_reply_was_lost_is_given_back(start, pulses, url, admin_url):
+UPSETS = {
+    "lost reply": """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+                     WHERE datname = current_database() AND pid <> pg_backend_pid()""",
+    # As through a pooler, which keeps its clients connected.
+    "unnoticed restore": """CREATE OR REPLACE FUNCTION andon._incarnation() RETURNS text
+                            LANGUAGE sql STABLE RETURN 'another'""",
+}
+
+
+@pytest.mark.parametrize("upset", UPSETS)
+def test_a_claim_that_it_knows_nothing_of_is_given_back(start, pulses, url, admin_url, upset):
     worker = start()
     worker.module.shared.enqueue("first", "none").result(20)
     job = worker.module.shared_once.using(delay=600).enqueue("job", "none")
@@ -87,12 +97,20 @@ def test_a_claim_whose_reply_was_lost_is_given_back(start, pulses, url, admin_ur
                executor = (SELECT executor FROM andon.workers)""",
     )
 
-    sql(
-        admin_url,
-        """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-           WHERE datname = current_database() AND pid <> pg_backend_pid()""",
-    )
+    sql(admin_url, UPSETS[upset])
 
     assert job.result(20) == "job"
-    reaches(job, "done")
     assert pulses.count("job.start") == 1
+
+
+def test_a_claim_that_the_database_forgot_leaves_no_run_that_a_stop_would_miss(start, pulses, url):
+    worker = start()
+    job = worker.module.shared.enqueue("job")
+    pulses.wait("job")
+
+    sql(url, "UPDATE andon.jobs SET stage = 'ready', attempt = 0, executor = NULL")
+
+    until(lambda: pulses.count("job.start") > 1)
+    assert worker.app.stop("all").state == "quiet"
+    assert pulses.acting("job") == []
+    reaches(job, "stopped")

@@ -98,24 +98,21 @@ def test_a_job_killed_while_cut_off_is_not_handed_back_past_a_stop(start, pulses
 
 
 def test_a_stop_heard_but_not_acknowledged_does_not_lengthen_the_lease(start, pulses, url):
-    worker = start(lease=1)
+    worker = start(lease=SHORT_LEASE)
     worker.module.plain.using(scopes=[TENANT]).enqueue("job", "swallow")
     pulses.wait("job")
-    # The renewal that brings the stop is slow, and no acknowledgement ever gets through.
+    # The renewal that brings the stop is late, and no acknowledgement ever gets through.
     sql(
         url,
-        """CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-                IF NEW.acknowledged > 0 THEN RAISE 'lost'; END IF;
-                IF (SELECT epoch FROM andon.head) = 0 THEN PERFORM pg_sleep(0.3); END IF;
-                RETURN NEW;
-            END $$;
-            CREATE TRIGGER dawdle BEFORE UPDATE OF serial ON andon.executors
-            FOR EACH ROW EXECUTE FUNCTION dawdle()""",
+        """CREATE FUNCTION lose() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+               IF NEW.acknowledged > 0 OR (SELECT now() < at + '0.8 s' FROM andon.log) THEN
+                   RAISE 'lost';
+               END IF;
+               RETURN NEW;
+           END $$;
+           CREATE TRIGGER lose BEFORE UPDATE OF serial ON andon.executors
+           FOR EACH ROW EXECUTE FUNCTION lose()""",
     )
-    asleep = (
-        "SELECT FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = current_database()"
-    )
-    until(lambda: sql(url, asleep))
 
     [(epoch,)] = sql(url, "SELECT andon.stop(%s)", [TENANT])
     receipt = worker.app.receipt(epoch, timeout=20)
