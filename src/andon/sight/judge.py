@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from andon.db.ops import Op
 from andon.errors import DatabaseError
@@ -131,12 +131,24 @@ class Judge:
         if found is Hidden.DUE:
             return (yield from self._found(gates, "some"))
         tested = {name for gate in gates for name in columns_of(gate.condition.words)}
-        if found is Hidden.WAITING and not tested & columns_of(case.wanted or ()):
-            return (yield from self._found(gates, "waiting"))
+        if not tested & (due := columns_of(case.wanted or ())):
+            if found is Hidden.WAITING:
+                return (yield from self._found(gates, "waiting"))
+            if self._divides_by_owner(gates, due):
+                return (yield from self._found(gates, "rows"))
         behind = yield from self._behind_the_view(gates)
         if behind is None:
             return self._doubt(gates, "rows are hidden, and some of them may be due")
         return (yield from self._found(gates, "some")) if behind else None
+
+    def _divides_by_owner(self, gates: Sequence[Gate], due: Iterable[str]) -> bool:
+        """A hidden row's enum status cannot be tested. But a policy that hides rows for whose
+        they are, not for a flag that could mean finished, will hide that owner's due jobs too.
+        """
+        relation = self._case.relation
+        enum = any(column.labels for name in due if (column := relation.column.get(name)))
+        leaves = (leaf for gate in gates for leaf in logic.leaves(self._trees[gate]))
+        return enum and relation.is_table and any(leaf.operator == "=" for leaf in leaves)
 
     def _behind_the_view(self, gates: Sequence[Gate]) -> Op[bool | None]:
         """Whether a view's filter hides a due row. None unless this role can read its table."""
@@ -204,6 +216,7 @@ class Judge:
         reach = {
             "none": f"can {gate.step} none of the jobs in {case.relation.name}",
             "waiting": f"cannot see some waiting jobs in {case.relation.name}",
+            "rows": f"cannot see some rows of {case.relation.name}, nor any due job like them",
             "some": f"cannot {gate.step} some due jobs in {case.relation.name}",
         }
         whats = dict.fromkeys(each.what for each in gates)

@@ -92,7 +92,7 @@ class Command:
             self._keeper.close(work_is_gone=lambda: self._run is None)
 
     def _start(self, wait: bool) -> Run | None:
-        deadline, said = clock() + FIRST_GRANT_SECONDS, ""
+        deadline, said, pause = clock() + FIRST_GRANT_SECONDS, "", 0.003
         while not self._asked_to_end:
             with self._lock:
                 granted, view = self._gate.granted, self._gate.view()
@@ -113,7 +113,7 @@ class Command:
                 raise AndonError(f"not started, for want of a grant: {why}")
             if refusal and said != (said := f"waiting for a resume: {refusal}"):
                 self._say(said)
-            time.sleep(0.05 if refusal else 0.005)
+            time.sleep(pause := min(pause * 1.5, 0.1))
         return None
 
     def _attend(self, run: Run) -> int | None:
