@@ -57,9 +57,9 @@ def test_the_readme_links_to_every_page():
 
 def test_the_reference_has_every_python_name():
     twins = {f"a{name}" for name in vars(andon.App)}
-    methods = [name for name in vars(andon.App) if name[0] != "_" and name not in twins]
+    methods = {name for name, value in vars(andon.App).items() if callable(value)} - twins
     listed = set(re.findall(r"`(\w+)[`(]", REFERENCE))
-    assert {*andon.__all__, *methods} - listed == set()
+    assert {name for name in {*andon.__all__, *methods} - listed if name[0] != "_"} == set()
 
 
 def test_the_reference_has_every_command_and_option():
