@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import textwrap
 
 import pytest
@@ -15,6 +16,10 @@ from tests.support.database import database, unique  # noqa: E402
 
 SETTINGS = {"fsync": "off", "max_connections": "300", "max_prepared_transactions": "10"}
 NO_SKIPS = os.environ.get("ANDON_NO_SKIPS") == "1"
+
+# A shell makes its background jobs ignore these, and the tests' processes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 
 def _forbid_skip(report):
