@@ -177,7 +177,7 @@ def late_stop(run):
         with ours.worker(url, 10) as process:
             ours.nothing.enqueue(n=0).result(timeout=60)
             started, waits = time.perf_counter(), []
-            while harness.sql(url, "SELECT FROM andon.jobs WHERE stage = 'ready' LIMIT 1"):
+            while harness.sql(url, "SELECT 1 FROM andon.jobs WHERE stage = 'ready' LIMIT 1"):
                 ours.latency.enqueue(sent_at=time.monotonic())
                 waits.append(float(process.stdout.readline()))
                 ours.nothing.enqueue(n=0).result(timeout=60)
