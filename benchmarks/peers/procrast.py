@@ -6,7 +6,8 @@ import sys
 import procrastinate
 
 DRAINED = "NOT EXISTS (SELECT FROM procrastinate_jobs WHERE status IN ('todo', 'doing'))"
-FINISHED = """SELECT count(*) FILTER (WHERE type = 'succeeded'), extract(epoch FROM max(at) - min(at))
+FINISHED = """SELECT count(*) FILTER (WHERE type = 'succeeded'),
+                     extract(epoch FROM max(at) - min(at))
               FROM procrastinate_events WHERE type <> 'deferred'"""
 
 

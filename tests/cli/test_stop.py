@@ -96,7 +96,7 @@ def test_a_stop_imports_nothing_heavy(agent, andon_cli, url):
     done = andon_cli("stop", "all", "--no-wait", url=url, env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "psycopg" in imported
-    assert not imported & {"rich", "httpx", "pydantic", "psutil", "pydantic", "andon.app"}
+    assert not imported & {"rich", "httpx", "pydantic", "psutil", "andon.app"}
 
 
 def test_the_quick_parser_takes_only_what_is_well_formed(agent, url, capsys):
