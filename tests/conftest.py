@@ -10,6 +10,7 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 from andon.db.embedded import Server  # noqa: E402
+from andon.db.migrate import grant, migrate  # noqa: E402
 from tests import support  # noqa: E402
 from tests.support import drivers, pooler  # noqa: E402
 from tests.support.database import database, unique  # noqa: E402
@@ -67,8 +68,6 @@ def owner(server):
 
 @pytest.fixture(scope="session")
 def _template(server, owner):
-    from andon.db.migrate import migrate
-
     name = unique("template")
     support.sql(server.url(), f"CREATE DATABASE {name} OWNER {owner.name}")
     migrate(owner.url(server.url(name)))
@@ -107,6 +106,16 @@ def admin_url(server, owner, _template, make_role):
 def url(admin_url, owner):
     """A new migrated database, as its owner."""
     return owner.url(admin_url)
+
+
+@pytest.fixture
+def role_url(url, make_role):
+    def role_url(kind):
+        role = make_role(kind)
+        grant(url, role.name, kind)
+        return role.url(url)
+
+    return role_url
 
 
 @pytest.fixture

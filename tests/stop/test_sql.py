@@ -10,23 +10,12 @@ from hypothesis import strategies as st
 
 import andon
 from andon.db.connection import Connection
-from andon.db.migrate import grant
 from andon.db.ops import Query
 from andon.stop.scopes import scope
 from tests.stop.helpers import SHORT_LEASE, held, refusal, use
 from tests.support import sql, until
 
 TABLES = ("head", "log", "stops", "executors", "outcomes", "incarnation")
-
-
-@pytest.fixture
-def role_url(url, make_role):
-    def role_url(kind):
-        role = make_role(kind)
-        grant(url, role.name, kind)
-        return role.url(url)
-
-    return role_url
 
 
 def report(serial=1, lease=5):

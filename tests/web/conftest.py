@@ -4,7 +4,6 @@ import httpx
 import pytest
 
 import andon
-from andon.db.migrate import grant
 from andon.web import tokens
 
 TASKS = """
@@ -56,16 +55,6 @@ class Board:
 def app(url):
     with andon.App(url) as app:
         yield app
-
-
-@pytest.fixture
-def role_url(url, make_role):
-    def role_url(kind):
-        role = make_role(kind)
-        grant(url, role.name, kind)
-        return role.url(url)
-
-    return role_url
 
 
 @pytest.fixture

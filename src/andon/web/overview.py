@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from starlette.responses import Response
 
 from andon.errors import AndonError
+from andon.observe.health import HEALTHY
 from andon.queue import manage, words
 from andon.queue.manage import Span
-from andon.status import HEALTHY, Problem, Status, read_status
+from andon.status import Problem, Status, read_status
 from andon.stop import status as stop_status
 from andon.stop.status import Executor
 from andon.web.site import Site, Visit
