@@ -42,12 +42,12 @@ def database(server):
 
 
 @contextlib.contextmanager
-def running(url, *arguments, env=None):
-    """A Python process that is ended afterwards. Its log is shown only if it fails."""
+def running(url, *arguments, env=None, program=sys.executable):
+    """A process that is ended afterwards. Its log is shown only if it fails."""
     environment = os.environ | {"ANDON_DATABASE_URL": url, "PYTHONPATH": str(ROOT)} | (env or {})
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
-            [sys.executable, *map(str, arguments)],
+            [program, *map(str, arguments)],
             env=environment,
             stdout=subprocess.PIPE,
             stderr=log,

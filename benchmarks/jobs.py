@@ -11,7 +11,7 @@ import psycopg
 import uvloop
 
 from benchmarks import harness
-from benchmarks.peers import ours, pgq
+from benchmarks.peers import graphile, ours, pgq
 
 
 def filled_and_drained(system, count, url, fill=None, **options):
@@ -25,6 +25,12 @@ def drain(run, concurrency, count, target):
         for system in (ours, pgq)
     )
     run.compare(f"drain, concurrency {concurrency:,}", "jobs/s", *measures, "pgqueuer", target)
+
+
+def drain5000(run):
+    mine = partial(filled_and_drained, ours, 300_000, concurrency=5000)
+    theirs = partial(filled_and_drained, graphile, 300_000)
+    run.compare("drain, concurrency 5,000", "jobs/s", mine, theirs, "Graphile Worker", "2x")
 
 
 async def per_second(calls, size, enqueue):
@@ -215,7 +221,8 @@ def memory(run):
 
 
 CASES = {
-    "drain1000": partial(drain, concurrency=1000, count=200_000, target="3x"),
+    "drain5000": drain5000,
+    "drain1000": partial(drain, concurrency=1000, count=200_000, target="5x"),
     "drain100": partial(drain, concurrency=100, count=100_000, target="2x"),
     "drain10": partial(drain, concurrency=10, count=20_000, target="2x"),
     "enqueue": enqueue,
