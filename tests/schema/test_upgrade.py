@@ -24,6 +24,8 @@ DOCUMENTED = """
     FROM pg_proc WHERE pronamespace = 'andon'::regnamespace AND proname IN (
         'enqueue', 'enqueue_many', 'read_result', 'read_job', 'signal', 'cancel', 'retry', 'stop',
         'resume', 'announce', 'epoch', 'fence', 'version') ORDER BY 1"""
+WAITING = """SELECT FROM pg_stat_activity
+             WHERE wait_event_type = 'Lock' AND datname = current_database()"""
 
 
 def dump(server, url):
@@ -192,17 +194,58 @@ def test_a_stop_is_recorded_before_the_upgrade(old, blank_url):
 
 def test_a_stop_that_has_waited_for_the_upgrade_is_recorded(old, blank_url):
     old("migrate", url=blank_url)
-    waiting = """SELECT FROM pg_stat_activity
-                 WHERE wait_event_type = 'Lock' AND datname = current_database()"""
     with ThreadPoolExecutor() as threads, andon.App(blank_url) as app:
         with psycopg.connect(blank_url) as upgrading:
             upgrading.execute(statement())
             stopping = threads.submit(app.stop, "all")
-            until(lambda: sql(blank_url, waiting))
+            until(lambda: sql(blank_url, WAITING))
         assert stopping.result().epoch == 1
     assert sql(blank_url, "SELECT scope, stops_in_force FROM andon.stops, andon.head") == [
         ("all", 1)
     ]
+
+
+def test_the_upgrade_gives_way_to_a_producers_transaction(old, blank_url):
+    old("migrate", url=blank_url)
+    with ThreadPoolExecutor() as threads:
+        with psycopg.connect(blank_url) as producer:
+            producer.execute("SELECT andon.enqueue('t')")
+            upgrading = threads.submit(migrate, blank_url)
+            until(lambda: sql(blank_url, WAITING))
+            producer.execute("SELECT andon.read_job(1), andon.fence('{a}', 0), andon.cancel(1)")
+        assert upgrading.result() == 1
+
+
+def test_calls_in_sql_that_have_waited_for_the_upgrade_succeed(old, blank_url):
+    old("migrate", url=blank_url)
+    sql(blank_url, "SELECT andon.enqueue('t'), andon.enqueue('t'), andon.enqueue('t')")
+    sql(blank_url, "SELECT andon.cancel(3), andon.stop('a')")
+    calls = [
+        "enqueue('t', unique_key => 'k', scopes => '{b}')",
+        "enqueue_many('t', ARRAY['{}'::jsonb])",
+        "signal(1, 'go')",
+        "cancel(2)",
+        "retry(3)",
+        "read_job(1)",
+        "read_result(1)",
+        "stop('c')",
+        "resume('a', 1)",
+        "fence('{b}', 0)",
+        "epoch()",
+    ]
+    with ThreadPoolExecutor(len(calls)) as threads:
+        with psycopg.connect(blank_url) as upgrading:
+            upgrading.execute(statement())
+            made = {
+                call: threads.submit(sql, blank_url, f"BEGIN; SELECT andon.{call}; COMMIT")
+                for call in calls
+            }
+            until(lambda: len(sql(blank_url, WAITING)) == len(calls))
+        assert {call: each.exception() for call, each in made.items()} == dict.fromkeys(calls)
+    states = sql(blank_url, "SELECT andon.read_job(id) ->> 'state' FROM generate_series(1, 5) id")
+    assert states == [("queued",), ("cancelled",), ("queued",), ("queued",), ("queued",)]
+    in_force = "SELECT scope, stops_in_force FROM andon.stops, andon.head WHERE lifted IS NULL"
+    assert sql(blank_url, in_force) == [("c", 1)]
 
 
 def test_an_executor_that_slept_through_the_upgrade_gets_no_grant(url):

@@ -1,3 +1,36 @@
+-- Producers in SQL may go on during the upgrade. If it took its locks as it came to need them, it would
+-- deadlock with one that takes them in another order. So it takes them all now, and gives way: when one
+-- is busy, it lets go of the rest, and begins again with that one.
+DO $$
+DECLARE
+    relations regclass[] := ARRAY(
+        SELECT oid FROM pg_class WHERE relnamespace = 'andon'::regnamespace AND relkind IN ('r', 'v') ORDER BY oid);
+    callers_timeout text := current_setting('lock_timeout');
+    relation regclass;
+    holds_nothing boolean;
+    last_wait_at timestamptz;
+BEGIN
+    FOR try IN 1..100 LOOP
+        -- Whoever queues behind these locks looks for a deadlock after this long, and must find none.
+        last_wait_at := clock_timestamp() + current_setting('deadlock_timeout')::interval / 2;
+        BEGIN
+            FOREACH relation IN ARRAY relations LOOP
+                -- Locking a view takes several locks, as it covers the view's tables.
+                SELECT relation = relations[1] AND relkind = 'r' INTO holds_nothing FROM pg_class WHERE oid = relation;
+                PERFORM set_config('lock_timeout', CASE WHEN holds_nothing THEN callers_timeout ELSE '50ms' END, true);
+                EXECUTE 'LOCK ' || relation || CASE WHEN clock_timestamp() > last_wait_at THEN ' NOWAIT' ELSE '' END;
+            END LOOP;
+            PERFORM set_config('lock_timeout', callers_timeout, true);
+            RETURN;
+        EXCEPTION WHEN lock_not_available THEN
+            IF holds_nothing OR try = 100 THEN
+                RAISE;
+            END IF;
+            relations := relation || array_remove(relations, relation);
+        END;
+    END LOOP;
+END $$;
+
 -- The routines that each kind of role needs. `migrate` writes it anew, and `andon grant` reads it.
 CREATE TABLE andon.routines (signature text PRIMARY KEY, kinds text[] NOT NULL);
 
