@@ -79,7 +79,8 @@ class Scene:
         assert self.state(epoch, 0.1) == "sealed"
 
     def actions(self):
-        return sql(self.url, "SELECT name, outcome, ref FROM andon.actions ORDER BY started_at")
+        listed = "SELECT action, outcome, ref FROM andon.calls WHERE action IS NOT NULL"
+        return sql(self.url, f"{listed} ORDER BY started_at")
 
     def outcomes(self):
         return [(name, outcome) for name, outcome, _ in self.actions()]

@@ -47,15 +47,16 @@ def test_a_stopped_tool_parks_a_job_and_a_stop_of_its_own_scope_ends_it(worker, 
     jobs = [tasks.awaited.enqueue(each, "parallel") for each in FRAMEWORKS]
     jobs.append(tasks.blocking.enqueue("pydantic_ai", "parallel"))
     all_become(jobs, "waiting")
-    assert not sql(url, "SELECT FROM andon.actions WHERE name = 'email'")
+    assert not sql(url, "SELECT FROM andon.calls WHERE action = 'email'")
     app.resume("tool:email", epoch)
     assert [job.result(60) for job in jobs] == ["answer"] * 4
-    recorded = sql(url, "SELECT job FROM andon.actions WHERE name = 'email' ORDER BY job")
+    recorded = sql(url, "SELECT job FROM andon.calls WHERE action = 'email' ORDER BY job")
     assert recorded == [(job.id,) for job in jobs]
 
+    running = "SELECT FROM andon.calls WHERE action IS NOT NULL AND ended_at IS NULL"
     for scope in ("tool:email", "tenant:acme"):
         jobs = [tasks.awaited.enqueue(each, "hang") for each in FRAMEWORKS]
-        until(lambda: len(sql(url, "SELECT FROM andon.actions WHERE ended_at IS NULL")) == 3)
+        until(lambda: len(sql(url, running)) == 3)
         receipt = app.stop(scope)
         assert receipt.state == "quiet"
         all_become(jobs, "stopped")

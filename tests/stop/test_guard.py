@@ -13,7 +13,7 @@ from andon.stop.guard import TurnedAway
 from tests.stop.helpers import SHORT_LEASE, executors, held, reaches, refusal, use
 from tests.support import sql, until
 
-ACTIONS = "SELECT name, ref, outcome FROM andon.actions ORDER BY started_at"
+ACTIONS = "SELECT action, ref, outcome FROM andon.calls WHERE action <> '' ORDER BY started_at"
 
 
 def test_a_stop_revokes_its_scope_and_no_other(app, operator):

@@ -79,7 +79,7 @@ def test_a_night_s_incident_by_keyboard(page, board, start_worker, app, sql, url
     expect(headline(page)).to_have_text("All is well")
 
     running = tasks.browse.enqueue(site="shop.example")
-    until(lambda: sql(url, "SELECT 1 FROM andon.actions"))
+    until(lambda: sql(url, "SELECT 1 FROM andon.calls WHERE action IS NOT NULL"))
     later = tasks.browse.using(delay="1h").enqueue()
     press(page, "Stop…")
     press(page, "agent:aria")

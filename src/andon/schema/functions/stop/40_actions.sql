@@ -1,10 +1,5 @@
 -- The calls that receipts list: uses of tools, and guards with an action.
 
-SELECT andon._define_view('andon.actions', $$
-    SELECT id, action AS name, ref, scopes, executor, job, started_at, ended_at, outcome FROM andon.calls
-    WHERE action IS NOT NULL
-$$);
-
 -- The actions with a stop's scope that were under way within `margin` of it, or never ended.
 -- Past 1,000, those that had not ended by the stop come first, then the latest.
 CREATE OR REPLACE FUNCTION andon.actions_around(at_epoch bigint, margin interval DEFAULT '1 minute')
