@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -80,6 +81,22 @@ def crash(marker: str):
         with model(app, cap=10_000):
             Path(marker).write_text(str(os.getpid()))
             time.sleep(60)
+
+
+@app.task
+def crunch(marker: str):
+    """Its runner says nothing in the middle of a call, until it is told to go on."""
+    with tool(app, "solver"):
+        Path(marker).write_text(str(os.getpid()))
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+
+@app.task
+def drop(marker: str):
+    block = model(app).admit()
+    block.call = None
+    while not Path(marker).exists():
+        time.sleep(0.01)
 
 
 @app.task

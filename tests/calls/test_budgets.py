@@ -96,6 +96,27 @@ def test_what_is_only_held_has_a_call_wait_and_never_refuses_it(app):
     assert balance(app, "all").used == 2 * CENT
 
 
+def test_a_call_inside_another_goes_if_only_one_of_them_can_pass_the_budget(app):
+    app.budget("all", usd="0.10", per="month")
+    with model(app) as outer:
+        # It holds $0.0928, which fits beside what is spent only once.
+        small = {"name": "gpt-4.1", "cap": 11_350, "input": 1000, "output": 1000}
+        ask(app, **small)
+        with pytest.raises(andon.OverBudget, match=r"is made in .* lower max_tokens") as refused:
+            ask(app, **small, wait=3600)
+        assert refused.value.reason == "held"
+        outer.call.usage = used(1000, 750)
+    assert (balance(app, "all").used, balance(app, "all").held) == (2 * CENT, 0)
+
+
+def test_a_call_waits_only_briefly_for_a_stream_that_its_own_thread_has_open(app):
+    app.budget("all", usd="0.10", per="month")
+    stream = model(app).admit()
+    with pytest.raises(andon.OverBudget, match="lower max_tokens"):
+        ask(app, wait=0.05)
+    stream.close(None)
+
+
 def test_a_call_takes_all_of_its_holds_or_none(app):
     app.budget("agent:aria", usd=5, calls=5, per="month")
     app.budget("tenant:acme", calls=0, per="month")

@@ -8,6 +8,7 @@ from decimal import Decimal
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
 import andon
@@ -180,6 +181,41 @@ def test_the_call_of_a_killed_runner_is_unknown_though_its_worker_lives(started,
     os.kill(int(until(lambda: marker.exists() and marker.read_text(), 30)), signal.SIGKILL)
     started.wait_event("calls_vanished", timeout=40)
     assert [(call.state, call.usd) for call in job.calls] == [("unknown", Decimal("0.1025"))]
+
+
+def test_a_silent_runner_keeps_its_place_but_a_call_that_its_job_has_lost_does_not(
+    tasks, url, tmp_path
+):
+    busy = tasks.crunch.enqueue(str(marker := tmp_path / "pid"))
+    careless = tasks.drop.enqueue(str(tmp_path / "release"))
+    pid = int(until(lambda: marker.exists() and marker.read_text(), 30))
+    until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    until(lambda: [call.state for call in careless.calls] == ["unknown"], 30)
+    long_ago = "UPDATE andon.calls SET started_at = started_at - interval '1 min', seen_at = NULL"
+    until(lambda: sql(url, "SELECT now() - pg_postmaster_start_time() > '6 s'")[0][0], 30)
+    sql(url, long_ago)
+    assert sql(url, "SELECT andon.close_vanished_calls()") == [(0,)]
+    assert [call.state for call in busy.calls] == ["running"]
+    os.kill(pid, signal.SIGCONT)
+    (tmp_path / "release").touch()
+    assert (busy.result(30), careless.result(30)) == (None, None)
+
+
+def test_a_run_s_account_is_deleted_with_the_last_of_its_jobs(tasks, url):
+    def accounts_after_deleting(*jobs):
+        sql(url, "SELECT andon.delete_jobs(%s::bigint[])", [[job.id for job in jobs]])
+        sql(url, "UPDATE andon.accounts SET expires_at = expires_at - interval '2 hours'")
+        sql(url, "SELECT andon.tidy()")
+        counts = "SELECT count(*), (SELECT count(*) FROM andon.account_keys) FROM andon.accounts"
+        return sql(url, counts)[0]
+
+    tasks.app.budget("all", usd=1, per="run")
+    sql(url, "SELECT andon.retention('1 hour')")
+    (root := tasks.parent.enqueue(1, 1)).result(30)
+    (child := tasks.app.job(root.id + 1)).result(30)
+    assert accounts_after_deleting() == (1, 1)
+    assert accounts_after_deleting(root) == (1, 1)  # The child could still be retried.
+    assert accounts_after_deleting(child) == (0, 0)
 
 
 def test_no_job_waits_in_vain_or_is_told_of_an_approval_that_nobody_asked_for(tasks, url):

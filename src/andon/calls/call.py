@@ -100,6 +100,10 @@ class CallGuard(Guard):
                         call.begun()
                         block.call = call
                         return block
+                    if refusal.reason == "held" and "around" not in item:
+                        # Only now, as few calls meet a budget that holds have filled.
+                        item["around"], waiting.is_inside = call.holder_around(block.outer)
+                        waiting.keeps_a_hold = item["around"] is not None
                     if refusal.reason == "stopped":
                         stop = f'"{refusal.scope}" was stopped at epoch {refusal.epoch}'
                         raise Stopped(stop, refusal.scope, refusal.epoch)

@@ -33,6 +33,8 @@ class CallInFlight(Protocol):
     id: str
     job: Permit | None
     is_parked: bool
+    # The task or thread that began it, if it has a hold.
+    caller: "weakref.ref[object] | None"
 
 
 class CallHeartbeat:
@@ -45,8 +47,8 @@ class CallHeartbeat:
         _heartbeats.add(self)
 
     def _reset(self) -> None:
-        # Weakly, so that a call whose caller was cut off before it could end it falls silent.
-        self.calls: weakref.WeakValueDictionary[str, CallInFlight] = weakref.WeakValueDictionary()
+        # Weakly, to notice a call whose caller was cut off before it could end it.
+        self.calls: dict[str, weakref.ref[CallInFlight]] = {}
         # The latest news of each call, until the database has it.
         self.unsent: dict[str, News] = {}
         self._upkeep = CallUpkeep()
@@ -67,7 +69,7 @@ class CallHeartbeat:
                     self._thread = thread
 
     def open_calls(self) -> list[CallInFlight]:
-        return [call for reference in self.calls.valuerefs() if (call := reference())]
+        return [call for reference in list(self.calls.values()) if (call := reference())]
 
     def close(self) -> None:
         """Do a last round. A later call starts the thread again."""
@@ -104,6 +106,10 @@ class CallHeartbeat:
             self._failing = False
 
     def _beat(self, last: bool) -> Op[None]:
+        for id, reference in self.calls.copy().items():
+            if not reference() and self.calls.pop(id, None):
+                with self._lock:
+                    self.unsent[id] = {"id": id, "event": "vanished"} | self.unsent.get(id, {})
         unsent = list(self.unsent.values())
         try:
             for start in range(0, len(unsent), NEWS_IN_A_BATCH):

@@ -8,6 +8,7 @@ import logging
 import os
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from decimal import Decimal
 from typing import TYPE_CHECKING
@@ -44,8 +45,9 @@ class OpenCall:
     closes."""
 
     __slots__ = (
-        "__weakref__", "_ended", "_heartbeat", "_span", "_unit", "host", "id", "is_parked", "job",
-        "names", "replacements", "request", "result", "scopes", "spent", "store", "usage",
+        "__weakref__", "_ended", "_heartbeat", "_span", "_unit", "caller", "host", "id",
+        "is_parked", "job", "names", "replacements", "request", "result", "scopes", "spent",
+        "store", "usage",
     )  # fmt: skip
 
     def __init__(
@@ -69,6 +71,7 @@ class OpenCall:
         self.is_parked = False
         # The calls inside it that were taken to be the same request.
         self.replacements: list[OpenCall] = []
+        self.caller = None if request.input_tokens is None else weakref.ref(_caller())
         self._unit = unit
         self._heartbeat = heartbeat_of(host)
         self._span = CallSpan(request) if traces.active() else None
@@ -84,8 +87,21 @@ class OpenCall:
         """False too in a process that was forked inside it, whose call it is not."""
         return self.id in self._heartbeat.calls
 
+    def holder_around(self, permit: "Permit | None") -> tuple[str | None, bool]:
+        """The id of a call that may keep its hold until this one ends, and whether it surely does.
+
+        It may not, if another task has made it, or if it is a stream that another task could read.
+        """
+        for outer in calls_around(permit):
+            if outer.caller and outer.is_open and not outer.replacements:
+                return outer.id, outer.caller == self.caller
+        for other in reversed(self._heartbeat.open_calls()):
+            if other.caller and other.caller == self.caller:
+                return other.id, False
+        return None, False
+
     def begun(self) -> None:
-        self._heartbeat.calls[self.id] = self
+        self._heartbeat.calls[self.id] = weakref.ref(self)
         self._heartbeat.need()
 
     def withdraw(self, sure: bool, try_now: bool = True) -> Op[None]:
@@ -225,6 +241,10 @@ def deliver(host: "Host", news: News) -> Op[None]:
 def is_passing(error: BaseException) -> bool:
     """Whether the same statement is worth sending again."""
     return isinstance(error, Unreachable | Blind) or getattr(error, "sqlstate", "") in CONFLICTS
+
+
+def _caller() -> object:
+    return (asyncio._get_running_loop() and asyncio.current_task()) or threading.current_thread()
 
 
 def new_id() -> str:

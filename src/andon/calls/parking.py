@@ -30,7 +30,8 @@ RETRY_HELD = timedelta(minutes=1)
 class CallRefusal(msgspec.Struct):
     """Why `andon.begin_calls` did not let a call go."""
 
-    # "stopped", "limited", "held", "spent" or "unpriced".
+    # "stopped", "limited", "held", "spent" or "unpriced"; or "nested" if it is held, and would be
+    # with no call in flight but the one around it.
     reason: str
     scope: str = ""
     epoch: int = 0
@@ -41,7 +42,13 @@ class CallRefusal(msgspec.Struct):
         assert self.balance
         if self.reason == "held":
             return f"calls in flight hold the rest of {self.balance.title()}"
+        if self.reason == "nested":
+            return f"the call that this one is made in holds the rest of {self.balance.title()}"
         return self.balance.headline()
+
+    @property
+    def is_held(self) -> bool:
+        return self.reason in ("held", "nested")
 
 
 def refuse(call: OpenCall, block: Block, refusal: CallRefusal) -> Op[BaseException]:
@@ -73,7 +80,7 @@ def refuse(call: OpenCall, block: Block, refusal: CallRefusal) -> Op[BaseExcepti
         yield from job.journal_of().park(_waiting_for(refusal), _until(refusal))
     except Suspended as suspended:
         yield from _let_calls_finish(call, job)
-        if refusal.reason != "held" and (yield from _note_wait(job, refusal, unpriced)):
+        if not refusal.is_held and (yield from _note_wait(job, refusal, unpriced)):
             return _error(
                 refusal,
                 "The job was parked twice with nothing new stored, so it would buy the same calls "
@@ -88,6 +95,8 @@ def _error(refusal: CallRefusal, why_it_fails: str = "") -> Stopped:
     assert balance
     if refusal.reason == "held":
         text = f"{refusal.headline()}, and none has settled for too long"
+    elif refusal.reason == "nested":
+        text = f"{refusal.headline()}. Give one of them a lower max_tokens, or raise the budget"
     elif refusal.reason == "unpriced" and balance.model is None:
         text = f"Andon cannot meter what this request costs, so {balance.title()} refuses it"
     else:
@@ -95,7 +104,7 @@ def _error(refusal: CallRefusal, why_it_fails: str = "") -> Stopped:
     text = f"{text}\n{why_it_fails}".strip()
     if refusal.reason == "limited":
         return OverLimit(text, balance.scope)
-    return OverBudget(text, balance.scope, reason=refusal.reason)
+    return OverBudget(text, balance.scope, reason="held" if refusal.is_held else refusal.reason)
 
 
 def _waiting_for(refusal: CallRefusal) -> str:
@@ -107,7 +116,7 @@ def _waiting_for(refusal: CallRefusal) -> str:
 
 def _until(refusal: CallRefusal) -> datetime | None:
     assert refusal.balance
-    if refusal.reason == "held":
+    if refusal.is_held:
         return datetime.now(UTC) + RETRY_HELD
     # A limit's jobs are woken as it has room for them, and not all at once.
     return refusal.balance.turns_at if refusal.reason == "spent" else None

@@ -18,8 +18,6 @@ QUIET_SECONDS = 5.0
 class Waiting:
     """Decides how long one call goes on trying, and says so if that takes a while."""
 
-    __slots__ = ("_failing_since", "_host", "_pause", "_seen", "_since", "_told", "_wait")
-
     def __init__(self, host: Host, wait: float) -> None:
         self._host = host
         self._wait = wait
@@ -28,6 +26,8 @@ class Waiting:
         self._since = 0.0
         self._failing_since: float | None = None
         self._told = False
+        # Another call may keep its hold until this one ends, and whether it surely does.
+        self.keeps_a_hold = self.is_inside = False
 
     def after_failure(self, error: BaseException) -> float:
         now = self._host.gate.clock()
@@ -41,17 +41,19 @@ class Waiting:
         """How long to pause before the next try. None if there is to be none."""
         # Whatever is in the way may belong to a process that has vanished, or be worth an alert.
         heartbeat_of(self._host).need()
-        if refusal.reason not in ("held", "limited"):
+        held = refusal.reason == "held" or (refusal.reason == "nested" and not self.is_inside)
+        if not (held or refusal.reason == "limited"):
             return None
         assert refusal.balance
-        now, self._failing_since, held = self._host.gate.clock(), None, refusal.reason == "held"
+        now, self._failing_since = self._host.gate.clock(), None
         # Nothing is refused until it is spent, so holds are waited for as long as any of them
         # settles.
         seen = (refusal.balance.key, refusal.balance.used) if held else "limited"
         if seen != self._seen:
             self._seen, self._since = seen, now
-        left = self._since + (max(HOLD_SECONDS, self._wait) if held else self._wait) - now
-        if left <= 0:
+        # Calls that each keep a hold while they wait could be waiting for one another.
+        patience = max(HOLD_SECONDS, self._wait) if held and not self.keeps_a_hold else self._wait
+        if (left := self._since + patience - now) <= 0:
             return None
         self._tell(now - self._since, f"a call is waiting: {refusal.headline()}")
         pause = self._next_pause()

@@ -48,6 +48,10 @@ END $$;
 CREATE OR REPLACE FUNCTION andon._account_key(scope text, meter text, per text, label text) RETURNS text
 LANGUAGE sql IMMUTABLE RETURN scope || E'\t' || meter || ' ' || per || ' ' || label;
 
+-- The job that an account's `run` names. NULL for a run outside jobs.
+CREATE OR REPLACE FUNCTION andon._root_job(run text) RETURNS bigint
+LANGUAGE sql IMMUTABLE RETURN CASE WHEN run ~ '^[0-9]{1,18}$' THEN run::bigint END;
+
 CREATE OR REPLACE FUNCTION andon._account(wanted text) RETURNS SETOF andon.accounts LANGUAGE sql STABLE AS $$
     SELECT * FROM andon.accounts WHERE key = wanted COLLATE "C" ORDER BY serial DESC LIMIT 1
 $$;
@@ -87,7 +91,9 @@ BEGIN
     ), written AS (
         INSERT INTO andon.accounts
         SELECT key, serial + 1, scope, meter, per, run, ends_at, cap, extra, used, held, unknown, result,
-               coalesce(ends_at + interval '1 day', now() + interval '30 days')
+               CASE WHEN ends_at IS NOT NULL THEN ends_at + interval '1 day'
+                    WHEN andon._root_job(run) IS NOT NULL THEN now() + (SELECT retention FROM andon.settings)
+                    ELSE now() + interval '30 days' END
         FROM unnest(changed)
         RETURNING used >= 0.8 * (cap + extra) AS near, serial = 1 AS is_new
     )
@@ -157,10 +163,12 @@ $$;
 --
 -- `holds` has each item's hold in dollars, or NULL if it has no price. Items among `skipped` take nothing,
 -- and those among `incurred` have happened already, so nothing refuses them.
+-- `around` has, for each item, any call that cannot end before it does.
 -- There is a row for each item: the keys that it is charged to, or why it cannot go. Only what is spent
 -- refuses an item; what others merely hold has it wait.
-CREATE OR REPLACE FUNCTION andon._take_room(needs andon._need[], holds numeric[], skipped integer[], incurred integer[])
-RETURNS TABLE (charged text[], refusal jsonb) LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION andon._take_room(
+    needs andon._need[], holds numeric[], skipped integer[] DEFAULT '{}', incurred integer[] DEFAULT '{}', around uuid[] DEFAULT '{}'
+) RETURNS TABLE (charged text[], refusal jsonb) LANGUAGE plpgsql AS $$
 DECLARE
     accounts andon.accounts[];
     account andon.accounts;
@@ -177,6 +185,7 @@ DECLARE
     slot integer;
     blocker integer;
     reason text;
+    outer_hold numeric;
 BEGIN
     SELECT array_agg(opened), array_agg(need.key), array_agg(need.meter), array_agg((opened).cap + (opened).extra),
            array_agg((opened).used), array_agg((opened).held)
@@ -213,8 +222,16 @@ BEGIN
                 reason := 'unpriced';
                 EXIT;
             ELSIF meters[slot] = 'usd' AND holds[item] > 0 AND used[slot] + held[slot] >= allowed[slot] THEN
-                blocker := slot;
-                reason := 'held';
+                outer_hold := 0;
+                IF around[item] IS NOT NULL THEN
+                    SELECT coalesce(sum(hold), 0) INTO outer_hold FROM andon.calls
+                    WHERE id = around[item] AND in_flight AND keys[slot] = ANY (calls.accounts);
+                END IF;
+                -- If the outer call would have gone after this one, it is the only one that can pass the budget.
+                IF used[slot] + held[slot] - outer_hold + holds[item] >= allowed[slot] AND reason IS DISTINCT FROM 'nested' THEN
+                    blocker := slot;
+                    reason := CASE WHEN used[slot] + least(outer_hold, holds[item]) >= allowed[slot] THEN 'nested' ELSE 'held' END;
+                END IF;
             END IF;
         END LOOP;
         IF reason IS NULL OR item = ANY (incurred) THEN

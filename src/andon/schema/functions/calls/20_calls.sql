@@ -81,6 +81,7 @@ DECLARE
     holds numeric[] := '{}';
     refusals jsonb[] := '{}';
     incurred integer[] := '{}';
+    around uuid[] := '{}';
     charged text[];
     needs andon._need[] := '{}';
 BEGIN
@@ -94,6 +95,7 @@ BEGIN
         END IF;
         starts[n] := start;
         holds[n] := start.hold;
+        around[n] := start.around;
         IF start.kind = 'spend' THEN
             incurred := incurred || n;
         END IF;
@@ -110,7 +112,7 @@ BEGIN
         FROM andon._take_room(needs, holds, ARRAY(
             SELECT ordinality::integer FROM unnest(starts) WITH ORDINALITY AS sent
             WHERE refusals[ordinality] IS NOT NULL OR (SELECT true FROM andon.calls WHERE calls.id = sent.id)
-        ), incurred) WITH ORDINALITY AS room;
+        ), incurred, around) WITH ORDINALITY AS room;
     END IF;
     INSERT INTO andon.calls (id, kind, name, action, ref, scopes, names, executor, job, attempt, hold, accounts, in_flight)
     SELECT id, kind, name, action, ref, scopes, names, executor, job, attempt, hold, charged[ordinality]::text[], true

@@ -17,7 +17,7 @@ BEGIN
     WITH spent AS (
         SELECT account.*, budget.cap AS amount, root, earlier.requests
         FROM andon._account(account_key) AS account, andon._budget_of(account) AS budget,
-            LATERAL (SELECT CASE WHEN run ~ '^[0-9]{1,18}$' THEN run::bigint END) AS its (root),
+            andon._root_job(run) AS root,
             LATERAL (SELECT count(*), bool_or(pending) FROM andon.budget_requests WHERE job = root) AS earlier (requests, asking)
         WHERE root IS NOT NULL AND used >= budget.cap + extra AND asking IS NOT TRUE
     ), asked AS (
@@ -189,7 +189,7 @@ BEGIN
     END IF;
     PERFORM andon._lock_accounts(ARRAY(SELECT key FROM unnest(needs)));
     SELECT array_agg(id), array_agg(refusal -> 'balance') INTO refused, balances
-    FROM ROWS FROM (unnest(ids), andon._take_room(needs, array_fill(0, ARRAY[cardinality(ids)]), '{}', '{}'))
+    FROM ROWS FROM (unnest(ids), andon._take_room(needs, array_fill(0, ARRAY[cardinality(ids)])))
         AS judged (id, charged, refusal)
     WHERE refusal IS NOT NULL;
     IF refused IS NULL THEN

@@ -1,11 +1,15 @@
 -- What processes that make calls, and workers, do for the whole fleet. Each can be repeated or raced.
 
 -- The calls whose processes have been silent for so long that they must be gone. Nobody could be heard
--- before the server started.
+-- before the server started. A runner is not gone while its worker goes on with the job, though it may be
+-- unable to speak, as in a long call into C.
 CREATE OR REPLACE FUNCTION andon._silent_calls() RETURNS SETOF andon.calls LANGUAGE sql STABLE AS $$
     SELECT * FROM andon.calls
     WHERE in_flight AND started_at < now() - interval '6 seconds'
       AND greatest(seen_at, pg_postmaster_start_time()) < now() - interval '6 seconds'
+      AND (SELECT (SELECT name = calls.executor AND renewed_at > now() - interval '6 seconds'
+                   FROM andon.executors WHERE id = jobs.executor)
+           FROM andon.jobs WHERE id = calls.job AND attempt = calls.attempt AND stage = 'running') IS NOT TRUE
 $$;
 
 -- Charges each silent call its hold, and frees its place under a limit. Returns how many there were.
@@ -105,6 +109,11 @@ CREATE OR REPLACE FUNCTION andon.percent_used(keys text[]) RETURNS json LANGUAGE
 $$;
 SELECT andon._expose('andon.percent_used(text[])', 'worker', pin_plans => true);
 
+CREATE OR REPLACE FUNCTION andon._is_kept(job_id bigint) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN andon._is_live(job_id) OR EXISTS (SELECT FROM andon.history WHERE id = job_id);
+END $$;
+
 -- Deletes what has outlived its use. A job's calls last as long as the job does.
 CREATE OR REPLACE FUNCTION andon._tidy_calls(cutoff timestamptz) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -114,7 +123,7 @@ BEGIN
     DELETE FROM andon.calls WHERE id = ANY (ARRAY(
         SELECT id FROM andon.calls
         WHERE started_at < cutoff AND NOT in_flight
-          AND (job IS NULL OR NOT andon._is_live(job) AND (SELECT true FROM andon.history WHERE id = job) IS NULL)
+          AND (job IS NULL OR NOT andon._is_kept(job))
         ORDER BY started_at LIMIT 50000 FOR UPDATE SKIP LOCKED));
     FOR length, since IN VALUES (interval '1 minute', cutoff), ('1 hour', least(cutoff, now() - interval '400 days')) LOOP
         DELETE FROM andon.usage WHERE ctid = ANY (ARRAY(
@@ -124,18 +133,19 @@ BEGIN
     END LOOP;
     DELETE FROM andon.budget_warnings WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM andon.budget_warnings WHERE expires_at < now() - interval '1 day' LIMIT 50000 FOR UPDATE SKIP LOCKED));
-    -- A run keeps its account while any job of it is live, and a program its own while anything carries it.
+    -- A program keeps its budget while anything carries it, and a run its account while any job of it could run again.
     DELETE FROM andon.budgets WHERE per = 'total' AND set_at < now() - interval '30 days'
         AND (SELECT true FROM andon.seen_scopes WHERE seen_scopes.scope = budgets.scope) IS NULL
         AND NOT EXISTS (SELECT FROM andon.jobs WHERE budgets.scope = ANY (scopes));
     WITH closed AS (
         DELETE FROM andon.accounts WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM andon.accounts AS account
+            SELECT account.ctid FROM andon.accounts AS account, LATERAL (SELECT andon._root_job(run)) AS its (root)
             WHERE expires_at < now() AND held = 0
               AND (SELECT true FROM andon.account_waits WHERE key = account.key LIMIT 1) IS NULL
               AND CASE WHEN per = 'total' THEN (andon._budget_of(account)).cap IS NULL
-                       WHEN run ~ '^[0-9]{1,18}$' THEN andon._family(ARRAY[run::bigint]) = '{}' ELSE true END
-            LIMIT 50000 FOR UPDATE SKIP LOCKED))
+                       WHEN root IS NULL THEN true
+                       ELSE NOT andon._is_kept(root) AND andon._descendants(ARRAY[root]) = ARRAY[root] END
+            LIMIT 50000 FOR UPDATE OF account SKIP LOCKED))
         RETURNING key
     )
     DELETE FROM andon.account_keys WHERE key = ANY (ARRAY(SELECT key FROM closed));

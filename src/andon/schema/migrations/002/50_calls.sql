@@ -102,10 +102,11 @@ FROM andon.calls GROUP BY 1, 2, 3, 4;
 
 -- A call that asks to begin. `exempt` names the kinds of limit that an enclosing call has passed for it.
 -- `hold` is at list prices, and `price_names` are the names under which another price is looked for.
+-- `around` is a call that keeps its own hold while it waits for this one.
 CREATE TYPE andon._call_start AS (
     id uuid, kind text, name text, action text, ref text, scopes text[], names text[], epoch bigint,
     executor text, job bigint, attempt integer, run text, exempt text[], arguments text,
-    input_tokens bigint, output_tokens bigint, hold numeric, price_names text[]
+    input_tokens bigint, output_tokens bigint, hold numeric, price_names text[], around uuid
 );
 
 -- News of a call. `event` is an outcome, or one of these:
