@@ -43,6 +43,7 @@ LIFE = [
     f"record_enqueues('2', '{ENQUEUE}')",
     "rolled_back_enqueues(1, 1, '[2]')",
     "inheritance(2, 'other')",
+    "record_dropped_scopes(1, andon.epoch(), '{a}')",
     "mark_skipped(1, 1, '[]')",
     "forget_replies(1, 1)",
     """append_events('[{"job": 1, "attempt": 1, "count": 1, "total": 1, "lines": "1"}]')""",

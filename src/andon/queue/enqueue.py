@@ -13,7 +13,7 @@ from andon.db.functions import explained
 from andon.db.ops import Frequent, Op, Query, Shareable, T
 from andon.errors import UsageError
 from andon.observe import traces
-from andon.queue import children, job_scopes
+from andon.queue import chains, children, job_scopes
 from andon.queue.options import EnqueueOptions
 from andon.stop import scopes as scope_names
 from andon.stop.permit import current
@@ -26,7 +26,6 @@ ENQUEUE = (
 )
 # Apart, so that the usual enqueue does not pay for sending what it does not use.
 ENQUEUE_WITH_MORE = ENQUEUE[:-1] + ", $11::float8, $12::float8, $13::timestamptz, $14::text)"
-INHERITANCE = "SELECT andon.inheritance($1::bigint, $2::text)"
 
 # Up to this many characters of arguments, an enqueue's time is mostly its commit.
 SMALL_ENQUEUE = 10_000
@@ -81,12 +80,7 @@ def enqueue(
     scopes = scopes_given_here(options)
     job: Any = (permit := current.get()) and permit.job
     parent = job.id if job and not options.detached else None
-    arrange: job_scopes.Arrange = job_scopes.within_limit
-    if job and len(job.given) >= job_scopes.SORTED_SCOPES:
-        [[text]] = yield from explained(Query(INHERITANCE, [job.id, task]))
-        inherited, in_a_loop = msgspec.json.decode(text, type=tuple[list[str], bool])
-        chain = task if in_a_loop else None
-        arrange = partial(job_scopes.oldest_first, inherited, options.scopes, chain)
+    arrange = yield from chains.arrangement(job, task, lines, options)
     statement = partial(_statement, task, options, parent, scopes, arrange)
     with traces.span(f"enqueue {task}", kind="producer", task=task, queue=options.queue):
         if job:

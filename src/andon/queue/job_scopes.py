@@ -1,26 +1,19 @@
-"""The scopes that a job gets from its arguments, and from the job that enqueues it."""
+"""The scopes that a job gets from its arguments."""
 
 import inspect
-import logging
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
 import msgspec
 
 from andon.errors import UsageError
-from andon.observe.log import event
 from andon.queue import codec
 from andon.stop import scopes as scope_names
 
 # A parameter's name in braces, with dots to reach into its value. As `andon._field_pattern`.
 FIELD = re.compile(r"\{([A-Za-z_][A-Za-z0-9_]*(?:\.[A-Za-z0-9_]+)*)\}")
-
-# Up to this many, a job's scopes are stored sorted. Further ones follow as they came.
-SORTED_SCOPES = 8
-# Where a task enqueues itself, directly or not. It leaves room for its other children's scopes.
-MAX_CHAIN_SCOPES = 64
 
 # From the scopes that a job is given and those from its arguments, to the list that is stored.
 Arrange = Callable[[frozenset[str], frozenset[str]], list[str]]
@@ -115,57 +108,13 @@ def _fill(template: str, arguments: dict[str, Any], may_be_plain: bool) -> str |
 
 
 def within_limit(given: frozenset[str], filled: frozenset[str]) -> list[str]:
-    return _counted(sorted(given | filled))
+    return counted(sorted(given | filled))
 
 
-def oldest_first(
-    inherited: Sequence[str],
-    own: frozenset[str],
-    chain: str | None,
-    given: frozenset[str],
-    filled: frozenset[str],
-) -> list[str]:
-    """For the child of a job with many scopes. `chain` is its task, if an ancestor had it too."""
-    new = (given | filled).difference(inherited)
-    scopes = [*inherited, *sorted(new)]
-    return _counted(_thinned(scopes, new | own | filled, chain) if chain else scopes)
-
-
-def _counted(scopes: list[str]) -> list[str]:
+def counted(scopes: list[str]) -> list[str]:
     if len(scopes) > scope_names.MAX_SCOPES:
         raise UsageError(
             f"a job has at most {scope_names.MAX_SCOPES} scopes, and this one would have "
             f"{len(scopes)}, with those of its task and of the job or guard that enqueues it."
         )
     return scopes
-
-
-def _thinned(scopes: list[str], own: frozenset[str], task: str) -> list[str]:
-    """For a task that enqueues itself with a new scope each time, which would add up without end.
-
-    Of such a kind, the oldest and the newest are kept, since those are the ones that people stop.
-    """
-    by_kind: dict[str, list[str]] = {_kind(scope): [] for scope in own}
-    for scope in scopes:
-        if scope not in own and _kind(scope) in by_kind:
-            by_kind[_kind(scope)].append(scope)
-    dropped = set()
-    for _ in range(len(scopes) - MAX_CHAIN_SCOPES):
-        if len(pile := max(by_kind.values(), key=len, default=[])) <= SORTED_SCOPES:
-            break
-        dropped.add(pile.pop(len(pile) // 2))
-        _warn_once(task, _kind(pile[0]))
-    return [scope for scope in scopes if scope not in dropped]
-
-
-def _kind(scope: str) -> str:
-    return scope[: scope.find(":") + 1]
-
-
-@lru_cache(maxsize=1024)
-def _warn_once(task: str, kind: str) -> None:
-    message = (
-        f'task "{task}" keeps enqueueing itself with new "{kind}" scopes. Its jobs inherit only '
-        "the oldest and the newest of them, so a stop of one in between no longer reaches them"
-    )
-    event("scopes_thinned", message, logging.WARNING, task=task)

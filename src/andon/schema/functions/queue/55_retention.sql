@@ -18,6 +18,7 @@ BEGIN
     DELETE FROM andon.budget_parks WHERE job = ANY (ids);
     DELETE FROM andon.budget_requests WHERE job = ANY (ids);
     DELETE FROM andon.ancestry WHERE job = ANY (ids);
+    PERFORM andon._leave_chains(ids);
 END $$;
 
 -- Whether a live job may still ask for this ended job's result.

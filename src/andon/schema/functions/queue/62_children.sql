@@ -7,22 +7,6 @@ BEGIN
 END $$;
 SELECT andon._pin_plans('andon._run_of(bigint)');
 
--- A job's scopes, oldest first, and whether a job of this task is among the last that led to it, itself included.
-CREATE OR REPLACE FUNCTION andon.inheritance(job_id bigint, of_task text) RETURNS text LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    link bigint := job_id;
-    in_a_loop boolean;
-BEGIN
-    FOR generation IN 1..100 LOOP
-        in_a_loop := (SELECT task FROM andon._all_jobs WHERE id = link) = of_task;
-        EXIT WHEN in_a_loop IS NOT false;
-        -- Others may have found it by its unique key since.
-        link := (SELECT min(job) FROM (SELECT job FROM andon.enqueues WHERE child = link OFFSET 0) AS enqueuer);
-    END LOOP;
-    RETURN json_build_array(coalesce((SELECT scopes FROM andon._all_jobs WHERE id = job_id), '{}'), in_a_loop IS true);
-END $$;
-SELECT andon._expose('andon.inheritance(bigint, text)', 'producer worker operator', pin_plans => true);
-
 -- Records the enqueues of a job, in the statement that makes them. `ids` are the jobs just made or
 -- found. `kept` are the positions of earlier enqueues that the caller's transaction takes over.
 CREATE OR REPLACE FUNCTION andon.record_enqueues(ids text, details jsonb) RETURNS text LANGUAGE plpgsql AS $$
@@ -64,6 +48,7 @@ BEGIN
     SELECT id, (SELECT andon._run_of(job_id)) FROM unnest(children) AS child (id)
     WHERE (SELECT parent FROM andon.jobs WHERE jobs.id = child.id) = job_id
     ON CONFLICT DO NOTHING;
+    INSERT INTO andon.chain_jobs SELECT unnest(children), chain FROM andon.chain_jobs WHERE job = job_id ON CONFLICT DO NOTHING;
     RETURN ids;
 END $$;
 -- It is called on the connection that the job enqueues on, which may be a producer's, of any driver.

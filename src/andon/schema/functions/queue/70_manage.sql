@@ -101,12 +101,14 @@ SELECT andon._expose('andon.retry(bigint[])', 'operator', pin_plans => true);
 
 -- Runs the jobs that a stop interrupted again. Returns their ids.
 CREATE OR REPLACE FUNCTION andon.requeue_stopped(at_epoch bigint) RETURNS bigint[] LANGUAGE plpgsql AS $$
+DECLARE
+    epochs bigint[] := andon._with_parts(at_epoch);
 BEGIN
     -- No worker is then halfway through reporting such a job.
     PERFORM set_config('idle_in_transaction_session_timeout', '1s', true);
     PERFORM pg_advisory_xact_lock(andon._limits_lock());
-    INSERT INTO andon.requeues SELECT epoch FROM andon.stops WHERE epoch = at_epoch ON CONFLICT DO NOTHING;
-    RETURN andon.retry(VARIADIC ARRAY(SELECT id FROM andon.history WHERE state = 'stopped' AND stop = at_epoch));
+    INSERT INTO andon.requeues SELECT epoch FROM andon.stops WHERE epoch = ANY (epochs) ON CONFLICT DO NOTHING;
+    RETURN andon.retry(VARIADIC ARRAY(SELECT id FROM andon.history WHERE state = 'stopped' AND stop = ANY (epochs)));
 END $$;
 SELECT andon._expose('andon.requeue_stopped(bigint)', 'operator');
 

@@ -90,6 +90,7 @@ LANGUAGE plpgsql STABLE SET lock_timeout = '500ms' SET plan_cache_mode = force_c
 BEGIN
     -- Apart, as even planning the rest fails while the jobs are locked or hidden.
     IF EXISTS (SELECT FROM andon.seen_scopes WHERE scope = of_scope COLLATE "C")
+        OR EXISTS (SELECT FROM andon.dropped_scopes WHERE scope = of_scope COLLATE "C")
         OR EXISTS (SELECT FROM andon.executors WHERE of_scope = ANY (scopes || 'all'::text)) THEN
         RETURN true;
     END IF;

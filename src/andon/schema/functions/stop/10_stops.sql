@@ -81,6 +81,7 @@ BEGIN
     PERFORM andon._lock_head();
     SELECT * INTO recorded FROM andon.stops WHERE stops.key = key;
     IF NOT FOUND THEN
+        PERFORM andon._stop_chains(scope, who);
         INSERT INTO andon.stops (epoch, id, scope, key)
         VALUES (andon._append('stop', scope, who, reason), gen_random_uuid(), scope, key)
         RETURNING * INTO STRICT recorded;
@@ -107,6 +108,7 @@ BEGIN
         PERFORM andon._missing('"' || scope || '" has no stop at epoch '
             || coalesce(epoch::text, 'NULL') || '. `andon status` lists the stops in force');
     ELSIF recorded.lifted IS NULL THEN
+        PERFORM andon.resume(part.scope, part.epoch, reason, who) FROM andon.stops AS part WHERE part_of = epoch;
         recorded.lifted := andon._append('resume', scope, who, reason, epoch);
         UPDATE andon.stops SET lifted = recorded.lifted WHERE stops.epoch = epoch
         RETURNING * INTO STRICT recorded;

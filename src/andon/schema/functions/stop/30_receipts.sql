@@ -1,11 +1,24 @@
 -- Receipts.
 
+-- What is known of each executor for a stop. `epochs` has those of its parts too, whose work counts as its own.
+CREATE OR REPLACE FUNCTION andon._outcomes_of(at_epoch bigint, epochs bigint[]) RETURNS SETOF andon.outcomes
+LANGUAGE sql STABLE AS $$
+    SELECT * FROM andon.outcomes WHERE stop = at_epoch AND cardinality(epochs) = 1
+    UNION ALL
+    SELECT at_epoch, executor, min(name), min(host), min(pid), max(acknowledged_at) FILTER (WHERE stop = at_epoch),
+           CASE WHEN count(stopped_at) = count(*) THEN max(stopped_at) END, max(expired_at) FILTER (WHERE stop = at_epoch),
+           jsonb_path_query_array(jsonb_agg(work), '$[*][*]'), jsonb_path_query_array(jsonb_agg(bystanders), '$[*][*]')
+    FROM andon.outcomes WHERE stop = ANY (epochs) AND cardinality(epochs) > 1
+    GROUP BY executor HAVING max(stop) = at_epoch
+$$;
+
 -- The facts about one stop. What they prove is decided in receipt.py, by an observer with a clock.
 CREATE OR REPLACE FUNCTION andon.read_receipt(at_epoch bigint) RETURNS json LANGUAGE plpgsql STABLE
 SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     recorded andon.stops;
     entry andon.log;
+    epochs bigint[] := andon._with_parts(at_epoch);
     listed json;
     fences integer[] := '{}';
 BEGIN
@@ -23,7 +36,7 @@ BEGIN
                coalesce(executor.serial, 0)::text AS serial, coalesce(executor.lease, 60) AS lease,
                executor.expired_at IS NOT NULL AS lapsed,
                outcome.executor IS NULL AND executor.renewed_at < entry.at - interval '5 minutes' AS long_gone
-        FROM (SELECT * FROM andon.outcomes WHERE stop = at_epoch) AS outcome
+        FROM andon._outcomes_of(at_epoch, epochs) AS outcome
         FULL JOIN (SELECT * FROM andon.executors WHERE cleared < at_epoch) AS executor
             ON executor.id = outcome.executor
         WHERE outcome.executor IS NOT NULL OR recorded.sealed_at IS NULL
@@ -34,7 +47,8 @@ BEGIN
             SELECT coalesce(pid, 0) FROM pg_locks
             WHERE locktype = 'advisory' AND objsubid = 1
               AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
-              AND (classid::bigint << 32 | objid::bigint) = andon._fence_key(recorded.scope));
+              AND (classid::bigint << 32 | objid::bigint) = ANY (ARRAY(
+                  SELECT andon._fence_key(scope) FROM andon.stops WHERE epoch = ANY (epochs))));
     END IF;
     RETURN json_build_object(
         'epoch', at_epoch, 'id', recorded.id, 'scope', recorded.scope, 'who', entry.who,

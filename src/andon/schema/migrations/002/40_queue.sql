@@ -17,6 +17,16 @@ CREATE TABLE andon.stop_cache (
 CREATE TABLE andon.ancestry (job bigint PRIMARY KEY, ancestor bigint NOT NULL);
 CREATE INDEX ancestry_by_ancestor ON andon.ancestry (ancestor);
 
+-- The scopes that a chain of jobs has inherited and no longer carries. `chain` is the job that first dropped any.
+CREATE TABLE andon.dropped_scopes (scope text COLLATE "C", chain bigint, PRIMARY KEY (scope, chain));
+CREATE INDEX dropped_scopes_by_chain ON andon.dropped_scopes (chain);
+-- That job, and all that come from it, detached or not.
+CREATE TABLE andon.chain_jobs (job bigint PRIMARY KEY, chain bigint NOT NULL);
+CREATE INDEX chain_jobs_by_chain ON andon.chain_jobs (chain);
+-- For the stop of a chain, the stop of the dropped scope that called for it.
+ALTER TABLE andon.stops ADD part_of bigint;
+CREATE INDEX stops_by_whole ON andon.stops (part_of) WHERE part_of IS NOT NULL;
+
 CREATE INDEX actions_by_job ON andon.actions (job) WHERE job IS NOT NULL;
 
 -- Version 1 took a retention so long that no time could be that far back.
