@@ -107,7 +107,7 @@ class CallHeartbeat:
 
     def _beat(self, last: bool) -> Op[None]:
         for id, reference in self.calls.copy().items():
-            if not reference() and self.calls.pop(id, None):
+            if reference() is None and self.calls.pop(id, None) is not None:
                 with self._lock:
                     self.unsent[id] = {"id": id, "event": "vanished"} | self.unsent.get(id, {})
         unsent = list(self.unsent.values())
