@@ -53,10 +53,10 @@ def test_a_stopped_tool_parks_a_job_and_a_stop_of_its_own_scope_ends_it(worker, 
     recorded = sql(url, "SELECT job FROM andon.calls WHERE action = 'email' ORDER BY job")
     assert recorded == [(job.id,) for job in jobs]
 
-    running = "SELECT FROM andon.calls WHERE action IS NOT NULL AND ended_at IS NULL"
+    in_flight = "SELECT FROM andon.calls WHERE action IS NOT NULL AND ended_at IS NULL"
     for scope in ("tool:email", "tenant:acme"):
         jobs = [tasks.awaited.enqueue(each, "hang") for each in FRAMEWORKS]
-        until(lambda: len(sql(url, running)) == 3)
+        until(lambda: len(sql(url, in_flight)) == 3)
         receipt = app.stop(scope)
         assert receipt.state == "quiet"
         all_become(jobs, "stopped")
