@@ -77,7 +77,7 @@ def test_the_reference_has_every_command_and_option():
         for word, inner in getattr(command, "commands", {}).items():
             yield from leaves(f"{name} {word}", inner)
 
-    rows = re.findall(r"(?m)^\| `(andon(?: [a-z]+)+)[^`]*` \|(.*?)\|", REFERENCE)
+    rows = re.findall(r"(?m)^\| \[?`(andon(?: [a-z]+)+)[^`]*`\S* \|(.*?)\|", REFERENCE)
     listed = {name: set(re.findall(r"--[\w-]+", options)) for name, options in rows}
     listed["andon watch"] |= listed["andon audit"]
     filters = listed["andon jobs list"] - {"--limit", "--before"}

@@ -1,4 +1,4 @@
-"""The tutorial, typed in as it is written, against the mock vendor."""
+"""The tutorial, typed in as it is written, against its stand-in for OpenAI."""
 
 import re
 import shlex
@@ -9,16 +9,9 @@ import pytest
 
 from andon.cli import main
 from tests.support import andon_cli, until
-from tests.support.vendor import Vendor
 
-PAGE = (Path(__file__).parents[1] / "docs" / "tutorial.md").read_text()
-
-
-def obliging_model(asked):
-    turns = [("send_email", {"text": "Sorry."}), ("refund", {"dollars": 49})]
-    if "parcel" in asked.prompts[-1]:
-        turns = [("track_parcel", {"parcel": 9})]
-    return turns[len(asked.results) :][:1] or "Done."
+ROOT = Path(__file__).parents[1]
+PAGE = (ROOT / "docs" / "tutorial.md").read_text()
 
 
 def commands():
@@ -50,24 +43,25 @@ def type_in(url, monkeypatch, capsys):
     return run
 
 
-def test_each_command_prints_what_the_tutorial_shows(type_in, url, worker, tmp_path):
+def test_each_command_prints_what_the_tutorial_shows(type_in, url, worker, spawn, tmp_path):
     app = tmp_path / "support.py"
     app.write_text(re.search(r"(?ms)^```python\n(.*?)^```", PAGE)[1])
-    with Vendor(obliging_model) as vendor:
-        env = {"OPENAI_BASE_URL": vendor.url, "OPENAI_API_KEY": "none", "PYDANTIC_AI_NO_BANNER": 1}
-        first = running = worker(app, env=env)
-        for command, shown in commands():
-            if command == "approve 1":
-                first.signal()
-                assert first.wait(60) == 0
-                running = worker(app, env=env)
-            if command.startswith("stop"):
-                running.wait_for("tracking parcel 9", 60)
-                stop = andon_cli(*shlex.split(command), url=url)
-                assert re.search(shown, stop.stdout), stop
-            else:
-                type_in(command, shown)
+    model = spawn("python", ROOT / "examples" / "fake_openai.py", 0)
+    address = model.wait_for(re.compile(r"http://\S+/v1"))[0]
+    env = {"OPENAI_BASE_URL": address, "OPENAI_API_KEY": "none", "PYDANTIC_AI_NO_BANNER": 1}
+    first = running = worker(app, env=env)
+    for command, shown in commands():
+        if command == "approve 1":
+            first.signal()
+            assert first.wait(60) == 0
+            running = worker(app, env=env)
+        if command.startswith("stop"):
+            running.wait_for("tracking parcel 9", 60)
+            stop = andon_cli(*shlex.split(command), url=url)
+            assert re.search(shown, stop.stdout), stop
+        else:
+            type_in(command, shown)
 
     acts = re.findall(r"(?m)^(email|refunded|tracking)", first.output + running.output)
     assert acts == ["email", "refunded", "email", "tracking"]
-    assert len(vendor.bill) == 3 + 1 + 1
+    assert model.output.count("model call") == 3 + 1 + 1

@@ -1,5 +1,6 @@
 """The docs' examples. A block whose first line is a file's name is run as that file."""
 
+import ast
 import re
 import runpy
 from pathlib import Path
@@ -26,9 +27,9 @@ def files(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("page", ["queue", "steps", "events", "testing", "django"])
-def test_every_block_is_python(page):
-    assert [compile(block, page, "exec") for block in blocks(page)]
+def test_every_block_is_python():
+    found = [(block, page.stem) for page in DOCS.glob("*.md") for block in blocks(page.stem)]
+    assert [ast.parse(block, page) for block, page in found]
 
 
 def test_the_queues_first_example(files, worker, spawn, url):
@@ -45,7 +46,7 @@ def test_the_refund(files, url, capsys):
     worker.run()
     example["app"].approve(job)
     worker.run(ahead="1d")
-    assert (job.result(0), capsys.readouterr().out) == ("paid", "paid 40 for order 7\n")
+    assert (job.state, capsys.readouterr().out) == ("done", "paid 40 for order 7\n")
     worker.close()
 
 
@@ -68,9 +69,10 @@ def test_the_story(files, url):
 
 
 def test_a_users_tests_find_the_fixtures_and_leave_their_own_database_alone(files, spawn, url, sql):
+    files("steps")
     options = ("-q", "-Werror", "-pno:hypothesispytest", "-pno:langsmith_plugin")
     run = spawn(
         "python", "-m", "pytest", *options, cwd=files("testing"), env={"ANDON_DATABASE_URL": url}
     )
-    assert (run.wait(90), "2 passed" in run.output) == (0, True)
+    assert (run.wait(90), "1 passed" in run.output) == (0, True)
     assert sql(url, "SELECT FROM andon._all_jobs") == []
