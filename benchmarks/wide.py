@@ -27,8 +27,9 @@ def against_plain(run, what, measure):
 
 def sizes(run):
     def through(system, count, text, url):
+        system.install(url)
         started = time.perf_counter()
-        system.fill(url, count, text=text)
+        system.add(url, count, text=text)
         enqueueing = time.perf_counter() - started
         return count / (enqueueing + count / harness.drain(system, url, concurrency=CONCURRENCY))
 

@@ -56,6 +56,10 @@ def install(url):
 
 def fill(url, count, task=nothing, **arguments):
     install(url)
+    add(url, count, task, **arguments)
+
+
+def add(url, count, task=nothing, **arguments):
     size = max(1, 10_000_000 // (1000 + len(arguments.get("text", ""))))
     for start in range(0, count, size):
         task.enqueue_many({"n": n, **arguments} for n in range(start, min(start + size, count)))

@@ -40,10 +40,23 @@ async def enqueue(queries, calls, task="nothing"):
     await queries.enqueue([task] * len(calls), payloads, [0] * len(calls))
 
 
+def install(url):
+    async def run():
+        async with client(url, install=True):
+            pass
+
+    uvloop.run(run())
+
+
 def fill(url, count, **arguments):
+    install(url)
+    add(url, count, **arguments)
+
+
+def add(url, count, **arguments):
     async def run():
         size = max(1, 10_000_000 // (1000 + len(arguments.get("text", ""))))
-        async with client(url, install=True) as queries:
+        async with client(url) as queries:
             for start in range(0, count, size):
                 numbers = range(start, min(start + size, count))
                 await enqueue(queries, [{"n": n, **arguments} for n in numbers])
