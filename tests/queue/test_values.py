@@ -190,8 +190,7 @@ LINK = Link(kind="a", url="u")
 
 
 def as_result(value, hint):
-    plain, _, typed = result_codec.dump(value, hint).partition("\t")
-    return result_codec.load(plain, typed, hint, None)
+    return result_codec.load(result_codec.dump(value, hint), hint, None)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ raised at the yield. `run` and `arun` supply the I/O.
 
 import time
 from collections.abc import Awaitable, Callable, Generator, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 T = TypeVar("T")
 Rows: TypeAlias = Sequence[Sequence[Any]]
@@ -36,13 +36,6 @@ class Batched(Query):
     """
 
 
-class Shareable(Frequent):
-    """A statement with one value, which a pool sends as part of a batch if others are under way."""
-
-    # A `Batched` statement whose items are lists of this one's parameters.
-    batch: ClassVar[str]
-
-
 class AnyVersion(Query):
     """A statement that every version of the schema takes, older or newer than this release's."""
 
@@ -54,21 +47,6 @@ class Pause(NamedTuple):
 Op: TypeAlias = Generator[Query | Pause, Rows, T]
 Fetch: TypeAlias = Callable[[Query], Rows]
 AsyncFetch: TypeAlias = Callable[[Query], Awaitable[Rows]]
-
-
-def within(seconds: float | None, op: Op[T]) -> Op[T]:
-    """The same operation, with this timeout on each of its statements."""
-    try:
-        step = next(op)
-        while True:
-            try:
-                rows = yield step._replace(timeout=seconds) if isinstance(step, Query) else step
-            except BaseException as error:
-                step = op.throw(error)
-            else:
-                step = op.send(rows)
-    except StopIteration as end:
-        return end.value  # type: ignore[no-any-return]
 
 
 def run(op: Op[T], fetch: Fetch) -> T:

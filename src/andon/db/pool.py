@@ -6,21 +6,21 @@ import os
 import threading
 import weakref
 from collections import defaultdict, deque
+from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
 from typing import Any
 
-import msgspec
-
 from andon.db import ops
 from andon.db.batches import LoopBatcher, ThreadBatcher
 from andon.db.connection import Connection
-from andon.db.functions import as_json
 from andon.db.login import Url
-from andon.db.ops import Batched, Op, Query, Rows, Shareable, T
+from andon.db.ops import Batched, Op, Query, Rows, T
 from andon.errors import Unreachable
 
 DEFAULT_SIZE = 4
+# A login takes several round trips, so it gets this many seconds however short the timeout.
+SHORTEST_LOGIN = 1.0
 
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
@@ -87,39 +87,22 @@ class Pool(QueryRunner):
 
     def _reset(self) -> None:
         self._idle: list[Connection] = []
+        self._late_logins: list[Future[Connection]] = []
         # Apart, or a blocking call on an event loop could wait for the tasks that it is blocking.
         self._slots = Slots(self._size)
         self._async_slots = Slots(self._size)
         self._batchers = defaultdict[str, ThreadBatcher](ThreadBatcher)
         self._async_batchers = defaultdict[str, LoopBatcher](LoopBatcher)
-        # One entry for each `Shareable` that is under way. Threads can change a list safely.
-        self._sharers: list[None] = []
 
     def fetch(self, query: Query) -> Rows:
         if isinstance(query, Batched):
             return self._batchers[query.sql].fetch(query, self._send)
-        if not isinstance(query, Shareable):
-            return self._send(query)
-        self._sharers.append(None)
-        try:
-            if len(self._sharers) == 1:
-                return self._send(query)
-            return _only_reply(self.fetch(_as_batch(query)))
-        finally:
-            self._sharers.pop()
+        return self._send(query)
 
     async def afetch(self, query: Query) -> Rows:
         if isinstance(query, Batched):
             return await self._async_batchers[query.sql].fetch(query, self._asend)
-        if not isinstance(query, Shareable):
-            return await self._asend(query)
-        self._sharers.append(None)
-        try:
-            if len(self._sharers) == 1:
-                return await self._asend(query)
-            return _only_reply(await self.afetch(_as_batch(query)))
-        finally:
-            self._sharers.pop()
+        return await self._asend(query)
 
     def _send(self, query: Query) -> Rows:
         slots, connection = self._slots, None
@@ -127,7 +110,7 @@ class Pool(QueryRunner):
         try:
             if turn and not futures.wait([turn], query.timeout).done:
                 raise _all_busy(query)
-            connection = self._reuse() or self._connect()
+            connection = self._reuse() or self._connect_within(query.timeout)
             return connection.fetch(query, self._timeout)
         finally:
             self._keep(connection)
@@ -142,11 +125,32 @@ class Pool(QueryRunner):
                     await asyncio.wait_for(asyncio.wrap_future(turn), query.timeout)
                 except TimeoutError:
                     raise _all_busy(query) from None
-            connection = self._reuse() or await asyncio.to_thread(self._connect)
+            connection = self._reuse() or await asyncio.to_thread(
+                self._connect_within, query.timeout
+            )
             return await connection.afetch(query, self._timeout)
         finally:
             self._keep(connection)
             slots.give_back(turn)
+
+    def _connect_within(self, timeout: float | None) -> Connection:
+        """A login cannot be interrupted, so one with a deadline is made on a thread.
+
+        If it is late, the next caller waits for the same one, and does not start another.
+        """
+        if timeout is None:
+            return self._connect()
+        try:
+            login = self._late_logins.pop()
+        except IndexError:
+            login = None
+        # One that has ended meanwhile may be of any age, so its failure would be old news.
+        if not login or (login.done() and not _is_open(login)):
+            login = _on_a_thread(self._connect)
+        if futures.wait([login], timeout := max(timeout, SHORTEST_LOGIN)).done:
+            return login.result()
+        self._late_logins.append(login)
+        raise Unreachable(f"the database accepted no connection in {timeout:g} s")
 
     def _reuse(self) -> Connection | None:
         while True:
@@ -164,17 +168,31 @@ class Pool(QueryRunner):
             self._idle.append(connection)
 
     def close(self) -> None:
-        idle, self._idle = self._idle, []
+        idle, self._idle, self._late_logins = self._idle, [], []
         for connection in idle:
             connection.close()
 
 
-def _as_batch(query: Shareable) -> Batched:
-    return Batched(query.batch, (as_json([query.params]),), query.timeout)
+def _on_a_thread(connect: Callable[[], Connection]) -> Future[Connection]:
+    """Not an executor's, which the program's exit would wait for."""
+
+    def log_in() -> None:
+        try:
+            login.set_result(connect())
+        except Exception as error:
+            login.set_exception(error)
+
+    login = Future[Connection]()
+    threading.Thread(target=log_in, name="andon-login", daemon=True).start()
+    return login
 
 
-def _only_reply(rows: Rows) -> Rows:
-    return [msgspec.json.decode(rows[0][0])]
+def _is_open(login: Future[Connection]) -> bool:
+    try:
+        login.result().notifications()
+    except Exception:
+        return False
+    return True
 
 
 def _all_busy(query: Query) -> Unreachable:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -82,21 +83,9 @@ def plain(value: object, order: Literal["sorted"] | None = None) -> Any:
 def dump(value: object, what: str) -> str:
     """One line of JSON, within the limits."""
     try:
-        try:
-            data = encoder.encode(value)
-            # msgspec writes NaN and infinity as null, and refuses lone surrogates.
-            exact = b"null" not in data or equal(decoder.decode(data), value)
-        except UnicodeEncodeError:
-            exact = False
-        if not exact:
-            data = json.dumps(plain(value), separators=(",", ":")).encode()
-        # From a msgspec.Raw. A line end separates the jobs of a batch, and a tab a result's forms.
-        if b"\n" in data or b"\t" in data:
-            return dump(parse(data), what)
+        data = _encode_text(value) if type(value) is str else _encode(value)
         if len(data) > MAX_BYTES:
             raise ValueError(f"it is {len(data):,} bytes as JSON, and the limit is 16 MiB")
-        if data.count(b"[") + data.count(b"{") > MAX_DEPTH and _is_too_deep(parse(data)):
-            raise RecursionError
     except RecursionError:
         raise too_deep(what) from None
     except (TypeError, ValueError, OverflowError, msgspec.MsgspecError) as error:
@@ -104,9 +93,35 @@ def dump(value: object, what: str) -> str:
     return data.decode()
 
 
+def _encode_text(text: str) -> bytes:
+    try:
+        return encoder.encode(text)
+    except UnicodeEncodeError:  # msgspec refuses lone surrogates.
+        return json.dumps(text).encode()
+
+
+def _encode(value: object) -> bytes:
+    try:
+        data = encoder.encode(value)
+        # msgspec writes NaN and infinity as null.
+        exact = b"null" not in data or equal(decoder.decode(data), value)
+    except UnicodeEncodeError:
+        exact = False
+    if not exact:
+        data = json.dumps(plain(value), separators=(",", ":")).encode()
+    # From a msgspec.Raw. A line end separates the jobs of a batch, and a tab a result's forms.
+    if b"\n" in data or b"\t" in data:
+        return _encode(parse(data))
+    if data.count(b"[") + data.count(b"{") > MAX_DEPTH and is_too_deep([parse(data)]):
+        raise RecursionError
+    return data
+
+
 def dump_unmasked(value: object, what: str) -> str:
     """The same, but it refuses a model that Pydantic would write with asterisks for its secrets."""
-    if _MASK in (text := dump(value, what)) and (secret := _find_secret(value)) is not None:
+    text = dump(value, what)
+    # The search for one character is many times faster, and usually the only one.
+    if "*" in text and _MASK in text and (secret := _find_secret(value)) is not None:
         raise UsageError(f"{what} cannot be stored: {_SECRET.format(type(secret).__name__)}.")
     return text
 
@@ -161,18 +176,13 @@ def too_deep(what: str) -> UsageError:
     return UsageError(f"{what} is nested deeper than the limit of {MAX_DEPTH}.")
 
 
-def _is_too_deep(value: object) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        level = [
-            inner
-            for outer in level
-            if type(outer) in (list, dict)
-            for inner in (outer.values() if isinstance(outer, dict) else outer)  # type: ignore[attr-defined]
-        ]
-        if not level:
-            return False
-    return True
+def is_too_deep(parsed: list[Any]) -> bool:
+    """Whether any of these values, which `parse` gave, is nested beyond the limit."""
+    depth = 0
+    # All that the lists and dicts of one level hold, without a loop in Python.
+    while depth <= MAX_DEPTH and (parsed := gc.get_referents(*parsed)):
+        depth += 1
+    return depth > MAX_DEPTH
 
 
 def parse(text: str | bytes) -> Any:

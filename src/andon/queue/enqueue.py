@@ -1,5 +1,6 @@
 """Storing jobs. Every way to enqueue from Python or the command line ends here."""
 
+import os
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import partial
@@ -9,8 +10,8 @@ import msgspec
 
 from andon.db import ops
 from andon.db.database import Database
-from andon.db.functions import explained
-from andon.db.ops import Frequent, Op, Query, Shareable, T
+from andon.db.functions import batched, explained
+from andon.db.ops import Frequent, Op, Query, T
 from andon.errors import UsageError
 from andon.observe import traces
 from andon.queue import chains, children, job_scopes
@@ -20,21 +21,20 @@ from andon.stop.permit import current
 
 MAX_BATCH_BYTES = 512 * 1024 * 1024
 
-ENQUEUE = (
-    "SELECT andon.enqueue_lines($1::text, $2::text, $3::text, $4::text[], $5::integer, "
-    "$6::float8, $7::timestamptz, $8::text, $9::bigint, $10::text)"
-)
+ENQUEUE = "SELECT andon.enqueue_lines($1::text, $2::text, $3::text, $4::text[], $5::integer)"
 # Apart, so that the usual enqueue does not pay for sending what it does not use.
-ENQUEUE_WITH_MORE = ENQUEUE[:-1] + ", $11::float8, $12::float8, $13::timestamptz, $14::text)"
+ENQUEUE_WITH_MORE = ENQUEUE[:-1] + (
+    ", $6::float8, $7::timestamptz, $8::text, $9::bigint, $10::text, $11::float8, $12::float8, "
+    "$13::timestamptz, $14::text)"
+)
+NO_MORE = (None,) * 9
 
 # Up to this many characters of arguments, an enqueue's time is mostly its commit.
 SMALL_ENQUEUE = 10_000
 
-
-class SmallEnqueue(Shareable):
-    """An enqueue that shares its commit with those of other threads and tasks."""
-
-    batch = "SELECT andon.enqueue_together($1)"
+# The small enqueues that this process's threads and tasks are waiting for.
+_under_way: set[int] = set()
+os.register_at_fork(after_in_child=_under_way.clear)
 
 
 def run(op: Op[T], database: Database, conn: object) -> T:
@@ -78,16 +78,51 @@ def enqueue(
     if len(lines) > MAX_BATCH_BYTES:
         raise UsageError("one call can enqueue at most 512 MiB of arguments. Use several.")
     scopes = scopes_given_here(options)
-    job: Any = (permit := current.get()) and permit.job
-    parent = job.id if job and not options.detached else None
+    if (permit := current.get()) and permit.job:
+        op = _store_from_job(permit.job, task, lines, options, scopes, calls)
+    else:
+        op = _store(task, lines, options, scopes)
+    return _traced(op, task, options.queue) if traces.active() else op
+
+
+def _store(task: str, lines: str, options: EnqueueOptions, scopes: frozenset[str]) -> Op[list[int]]:
+    """A lone enqueue goes at once. Small ones that come meanwhile share a commit."""
+    query = _statement(task, options, None, scopes, job_scopes.within_limit, lines)
+    can_share = (
+        options.conn is options.unique is options.timeout is options.expires is None
+        and len(lines) <= SMALL_ENQUEUE
+        and not (options.templates and "\n" in lines)
+    )
+    try:
+        if can_share:
+            _under_way.add(id(query))
+        if can_share and len(_under_way) > 1:
+            ids = yield from batched(str, "enqueue_together", query.params)
+        else:
+            [[ids]] = yield from explained(query)
+    finally:
+        _under_way.discard(id(query))
+    return msgspec.json.decode(f"[{ids}]")  # type: ignore[no-any-return]
+
+
+def _store_from_job(
+    job: Any,
+    task: str,
+    lines: str,
+    options: EnqueueOptions,
+    scopes: frozenset[str],
+    calls: Sequence[Mapping[str, object]] | None,
+) -> Op[list[int]]:
     arrange = yield from chains.arrangement(job, task, lines, options)
+    parent = None if options.detached else job.id
     statement = partial(_statement, task, options, parent, scopes, arrange)
-    with traces.span(f"enqueue {task}", kind="producer", task=task, queue=options.queue):
-        if job:
-            how = {"detached": options.detached, "borrowed": options.conn is not None}
-            return (yield from children.enqueue(job, task, scopes, lines, calls, statement, **how))
-        rows = yield from explained(statement(lines))
-    return msgspec.json.decode(f"[{rows[0][0]}]")  # type: ignore[no-any-return]
+    how = {"detached": options.detached, "borrowed": options.conn is not None}
+    return (yield from children.enqueue(job, task, scopes, lines, calls, statement, **how))
+
+
+def _traced(op: Op[T], task: str, queue: str) -> Op[T]:
+    with traces.span(f"enqueue {task}", kind="producer", task=task, queue=queue):
+        return (yield from op)
 
 
 def _statement(
@@ -108,11 +143,10 @@ def _statement(
             each = "\n".join(["\t".join(arranged[own]) for own in filled])
     elif scopes:
         common = arrange(scopes, frozenset())
-    where = (options.queue, common or None, options.priority)
-    when = (options.delay, options.run_at, options.unique, parent, traces.traceparent())
-    if each is None and options.timeout is None and options.expires is None:
-        small = options.unique is None and len(lines) <= SMALL_ENQUEUE
-        return (SmallEnqueue if small else Frequent)(ENQUEUE, (task, lines, *where, *when))
+    usual = (task, lines, options.queue, common or None, options.priority)
     expires = options.expires
     expiry = (None, expires) if isinstance(expires, datetime) else (expires, None)
-    return Frequent(ENQUEUE_WITH_MORE, (task, lines, *where, *when, options.timeout, *expiry, each))
+    more = (options.delay, options.run_at, options.unique, parent, traces.traceparent())
+    if (rest := (*more, options.timeout, *expiry, each)) == NO_MORE:
+        return Frequent(ENQUEUE, usual)
+    return Frequent(ENQUEUE_WITH_MORE, usual + rest)

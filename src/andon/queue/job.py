@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from datetime import datetime
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 from weakref import WeakKeyDictionary
 
 import msgspec
@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from andon.db.database import Database
 from andon.db.durations import Duration, seconds
-from andon.db.functions import call, call_json, explained, storable
-from andon.db.ops import Op, Pause, Query, within
+from andon.db.functions import call_json, explained, storable
+from andon.db.ops import Op, Pause, Query
 from andon.db.sync_async import awaitable, blocking
 from andon.errors import JobFailed, TimedOut, Unreachable, UsageError
 from andon.queue import codec, result_codec, spending, typed_json
@@ -26,6 +26,8 @@ signatures: WeakKeyDictionary[Database, dict[str, Signature]] = WeakKeyDictionar
 
 # Even with no time left, a wait for a result gives the database this long to answer.
 LAST_LOOK_SECONDS = 0.5
+
+ENDING = "SELECT * FROM andon.read_ending($1::bigint)"
 
 
 class JobState(StrEnum):
@@ -113,11 +115,11 @@ class JobRecord(msgspec.Struct):
     approvals: list[Approval]
 
 
-class Ending(msgspec.Struct):
-    state: JobState
+class Ending(NamedTuple):
+    state: str
+    # As `result_codec` stored it.
     result: str | None
     error: str | None
-    typed_result: str | None = None
 
 
 def job_id(job: "int | Job[Any]") -> int:
@@ -232,7 +234,7 @@ class Job(typed_json.JobReference, Generic[R]):
                 None if patience is None else max(started + patience - clock(), LAST_LOOK_SECONDS)
             )
             try:
-                if ending := (yield from within(left, _ending(self.id))):
+                if ending := (yield from _ending(self.id, left)):
                     break
             except Unreachable as error:
                 why = f"cannot be read ({error})"
@@ -242,13 +244,11 @@ class Job(typed_json.JobReference, Generic[R]):
                     f"job {self.id} {why} after {patience:g} s. See `andon why {self.id}`."
                 )
             yield Pause(min(max(waited / 10, 0.001), 0.25))
-        if ending.state is not JobState.DONE:
+        if (state := JobState(ending.state)) is not JobState.DONE:
             reason = f": {ending.error}" if ending.error else ""
-            raise JobFailed(f"job {self.id} is {ending.state}{reason}", self.id, ending.state)
+            raise JobFailed(f"job {self.id} is {state}{reason}", self.id, state)
         hint = self._hint() if self._hint else (yield from self._look_up_hint())
-        result: R = result_codec.load(
-            ending.result, ending.typed_result, hint, lambda id: Job(id, self.database)
-        )
+        result: R = result_codec.load(ending.result, hint, lambda id: Job(id, self.database))
         return result
 
     def _look_up_hint(self) -> Op[object]:
@@ -263,6 +263,6 @@ class Job(typed_json.JobReference, Generic[R]):
     refresh, arefresh = blocking(_refresh), awaitable(_refresh)
 
 
-def _ending(id: int) -> Op[Ending | None]:
-    text = yield from call("read_result", id)
-    return msgspec.json.decode(text, type=Ending) if text else None
+def _ending(id: int, timeout: float | None) -> Op[Ending | None]:
+    rows = yield from explained(Query(ENDING, [id], timeout))
+    return None if rows[0][0] is None else Ending(*rows[0])

@@ -35,9 +35,8 @@ def dump(value: object, hint: object) -> str:
     return plain
 
 
-def load(
-    plain: str | None, typed: str | None, hint: object, make_job: Callable[[int], object]
-) -> Any:
+def load(stored: str | None, hint: object, make_job: Callable[[int], object]) -> Any:
+    plain, _, typed = (stored or "null").partition("\t")
     if typed and hint is not Any:
         return typed_json.load(typed, make_job)
     return codec.load(plain, hint)

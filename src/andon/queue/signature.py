@@ -102,15 +102,17 @@ class Signature:
     def dump(self, calls: list[Mapping[str, object]]) -> str:
         """One line for each call, shown to give the handler what the caller gave."""
         try:
-            data = codec.encoder.encode_lines(calls)[:-1]
-            flat = data.count(b"{") + data.count(b"[") - len(calls) < codec.MAX_DEPTH
-            brief = flat or max(map(len, data.split(b"\n"))) <= 2 * codec.MAX_DEPTH
+            data = codec.encoder.encode_lines(calls)
+            given = codec.decoder.decode_lines(data)
+            longest = (
+                len(data) if len(data) <= codec.MAX_BYTES else max(map(len, data.splitlines()))
+            )
             if (
-                brief
-                and len(data) <= codec.MAX_BYTES
-                and self._typed(codec.decoder.decode_lines(data)) == calls
+                longest <= codec.MAX_BYTES
+                and (len(data) <= 2 * codec.MAX_DEPTH or not codec.is_too_deep(given))
+                and self._typed(given) == calls
             ):
-                return data.decode()
+                return str(memoryview(data)[:-1], "utf-8")
         except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError):
             pass  # The careful way names the call and the cause.
         if len(calls) == 1:

@@ -97,8 +97,8 @@ def read_arguments(
     if len(line) > 2 * codec.MAX_DEPTH:
         if (size := len(line.encode())) > codec.MAX_BYTES:
             raise UsageError(f"{what} is {size:,} bytes, and the limit is 16 MiB.")
-        if line.count("[") + line.count("{") > codec.MAX_DEPTH:
-            codec.dump(value, what)
+        if codec.is_too_deep([value]):
+            raise codec.too_deep(what)
     if signature:
         try:
             signature.load_one(line)

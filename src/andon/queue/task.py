@@ -203,17 +203,21 @@ class Task(Generic[P, R]):
         return task
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
-        return self.enqueue_many([self.signature.bind(args, kwargs)])[0]
+        op = self._enqueue([self.signature.bind(args, kwargs)])
+        [id] = run(op, self._database, self.options.conn)
+        return Job(id, self._database, self._result_hint)
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
-        return (await self.aenqueue_many([self.signature.bind(args, kwargs)]))[0]
+        op = self._enqueue([self.signature.bind(args, kwargs)])
+        [id] = await arun(op, self._database, self.options.conn)
+        return Job(id, self._database, self._result_hint)
 
     def enqueue_many(self, calls: Iterable[Mapping[str, object]]) -> list[Job[R]]:
         """One job for each mapping of arguments: all of them, or none."""
-        return run(self._enqueue(calls), self._database, self.options.conn)
+        return run(self._enqueue_many(calls), self._database, self.options.conn)
 
     async def aenqueue_many(self, calls: Iterable[Mapping[str, object]]) -> list[Job[R]]:
-        return await arun(self._enqueue(calls), self._database, self.options.conn)
+        return await arun(self._enqueue_many(calls), self._database, self.options.conn)
 
     def schedule(
         self,
@@ -254,12 +258,15 @@ class Task(Generic[P, R]):
         job = ScheduledJob(self.name, *where, line, options.timeout, expires)
         return schedules.save(name, Cron.checked(cron, timezone), job)
 
-    def _enqueue(self, calls: Iterable[Mapping[str, object]]) -> Op[list[Job[R]]]:
+    def _enqueue(self, calls: list[Mapping[str, object]]) -> Op[list[int]]:
+        return enqueue(self.name, self.signature.dump(calls), self.options, calls)
+
+    def _enqueue_many(self, calls: Iterable[Mapping[str, object]]) -> Op[list[Job[R]]]:
         if isinstance(calls, Mapping):
             raise UsageError("enqueue_many takes a list of mappings, one for each job.")
         if not (calls := list(calls)):
             return []
-        ids = yield from enqueue(self.name, self.signature.dump(calls), self.options, calls)
+        ids = yield from self._enqueue(calls)
         database, hint = self._database, self._result_hint
         return [Job(id, database, hint) for id in ids]
 

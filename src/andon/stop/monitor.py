@@ -171,13 +171,12 @@ class ExecutorMonitor:
 
     def _run_apart(self, op: Op[None], what: str, quietly: bool = False) -> bool:
         """A connection of its own lasts only this long, so that an idle executor holds just one."""
-        op = ops.within(STATEMENT_SECONDS, op)
         try:
-            if self._shared:
-                ops.run(op, self._shared)
+            if shared := self._shared:
+                ops.run(op, lambda query: shared(query._replace(timeout=STATEMENT_SECONDS)))
             else:
                 with contextlib.closing(Connection(self._url, connect_timeout=2)) as connection:
-                    ops.run(op, connection.fetch)
+                    ops.run(op, lambda query: connection.fetch(query, STATEMENT_SECONDS))
         except AndonError as error:
             if not (quietly or self._closing):
                 event("upkeep_failed", f"cannot {what} just now: {error}", logging.WARNING)

@@ -123,9 +123,12 @@ class Libpq:
         return self._conn.autocommit and not self.in_transaction
 
 
+_UNPIPELINED = contextlib.nullcontext()
+
+
 def _synchronized(conn: Any) -> Any:
     """In the user's pipeline a result arrives only at a synchronization point."""
-    return conn.pipeline() if conn.pgconn.pipeline_status else contextlib.nullcontext()
+    return conn.pipeline() if conn.pgconn.pipeline_status else _UNPIPELINED
 
 
 # How many frequent statements each connection has run, and those known to reach no pooler.
@@ -175,11 +178,13 @@ class Psycopg(Psycopg3):
             return rows
 
     def fetch(self, query: Query) -> Rows:
-        if self._rolls_back(query):
-            return self.send(query.sql)
-        if not (prepare := self._prepares(query)) and self._should_ask(query):
-            self._note_answer(self.fetch(WHO_ANSWERS))
-        with translating, psycopg.RawCursor(self._conn, row_factory=tuple_row) as cursor:
+        if not (prepare := self._prepares(query)):
+            if self._rolls_back(query):
+                return self.send(query.sql)
+            if self._should_ask(query):
+                self._note_answer(self.fetch(WHO_ANSWERS))
+        cursor = psycopg.RawCursor(self._conn, row_factory=tuple_row)
+        with translating:
             with _synchronized(self._conn):
                 cursor.execute(query.sql, query.params or None, prepare=prepare)
             return [] if cursor.rownumber is None else cursor.fetchall()
@@ -195,15 +200,16 @@ class AsyncPsycopg(Psycopg3):
                 return rows
 
     async def fetch(self, query: Query) -> Rows:
-        if self._rolls_back(query):
-            return await self.send(query.sql)
-        if not (prepare := self._prepares(query)) and self._should_ask(query):
-            self._note_answer(await self.fetch(WHO_ANSWERS))
+        if not (prepare := self._prepares(query)):
+            if self._rolls_back(query):
+                return await self.send(query.sql)
+            if self._should_ask(query):
+                self._note_answer(await self.fetch(WHO_ANSWERS))
+        cursor = psycopg.AsyncRawCursor(self._conn, row_factory=tuple_row)
         with translating:
-            async with psycopg.AsyncRawCursor(self._conn, row_factory=tuple_row) as cursor:
-                async with _synchronized(self._conn):
-                    await cursor.execute(query.sql, query.params or None, prepare=prepare)
-                return [] if cursor.rownumber is None else await cursor.fetchall()
+            async with _synchronized(self._conn):
+                await cursor.execute(query.sql, query.params or None, prepare=prepare)
+            return [] if cursor.rownumber is None else await cursor.fetchall()
 
 
 class Psycopg2(Libpq):

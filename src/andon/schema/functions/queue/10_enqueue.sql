@@ -118,7 +118,9 @@ CREATE OR REPLACE FUNCTION andon.enqueue_lines(
     delay double precision DEFAULT NULL, run_at timestamptz DEFAULT NULL, unique_key text DEFAULT NULL,
     parent bigint DEFAULT NULL, trace text DEFAULT NULL, timeout double precision DEFAULT NULL,
     expires_in double precision DEFAULT NULL, expires_at timestamptz DEFAULT NULL, job_scopes text DEFAULT NULL
-) RETURNS text LANGUAGE plpgsql AS $$
+) RETURNS text LANGUAGE plpgsql
+-- A custom plan would copy `lines` several times, and with less memory a batch would go through a file.
+SET plan_cache_mode = force_generic_plan SET work_mem = '64MB' AS $$
 #variable_conflict use_column
 DECLARE
     moment timestamptz := clock_timestamp();

@@ -48,19 +48,24 @@ BEGIN
 END $$;
 SELECT andon._expose('andon.read_job(bigint)', 'everyone', pin_plans => true);
 
--- How a job ended, or NULL while it has not.
+-- How a job ended, with its result as it is stored. All are NULL while it has not.
+CREATE OR REPLACE FUNCTION andon.read_ending(job_id bigint, OUT state text, OUT result text, OUT error text)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF NOT andon._is_live(job_id) THEN
+        SELECT ended.state, ended.result, ended.error INTO state, result, error FROM andon.history AS ended WHERE id = job_id;
+        IF NOT FOUND THEN
+            PERFORM andon.read_job(job_id);  -- It says that there is no such job.
+        END IF;
+    END IF;
+END $$;
+SELECT andon._expose('andon.read_ending(bigint)', 'everyone', pin_plans => true);
+
+-- The same for other languages.
 CREATE OR REPLACE FUNCTION andon.read_result(job_id bigint) RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF andon._is_live(job_id) THEN
-        RETURN NULL;
-    END IF;
-    RETURN coalesce(
-        (SELECT CASE WHEN strpos(result, E'\t') > 0
-                     THEN json_build_object('state', state, 'result', andon._json_form(result), 'error', error,
-                                            'typed_result', split_part(result, E'\t', 2))
-                     ELSE json_build_object('state', state, 'result', result, 'error', error) END
-         FROM andon.history WHERE id = job_id),
-        andon.read_job(job_id));
+    RETURN (SELECT json_build_object('state', state, 'result', andon._json_form(result), 'error', error)
+            FROM andon.read_ending(job_id) WHERE state IS NOT NULL);
 END $$;
 SELECT andon._expose('andon.read_result(bigint)', 'everyone', pin_plans => true);
 
