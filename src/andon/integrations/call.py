@@ -63,6 +63,9 @@ class AgentCall:
         self.usage: Usage | None = None
         self.result: object = None
         self.failure: Exception | None = None
+        # How often LangChain has started its tool, and the error that the last try ended in.
+        self.tries = 0
+        self.last_error: Exception | None = None
         self._pieces = self._characters = 0
         self._parts: dict[Hashable, list[AgentCall]] = {}
         self._tokens: list[Token[Any]] = []
@@ -158,8 +161,14 @@ class AgentCall:
             with Under(self.run, self._outer), self.inside():
                 yield
         except BaseException as error:
-            self.release(error)
+            self.turn_back(error)
             raise
+
+    def turn_back(self, error: BaseException) -> None:
+        """End a call that has not begun."""
+        if self.stored and not self._is_part:
+            self.stored.return_approvals()
+        self.release(error)
 
     def _opened(self, block: Permit) -> None:
         assert isinstance(block, Block)
@@ -181,6 +190,8 @@ class AgentCall:
             record.usage = self.usage or self.estimate(error)
             record.result = self.result
             record.store = self.stored.text if self.stored else None
+            if self.stored and record.is_parked:  # A budget or a limit has cut it short.
+                self.stored.use_up_approvals()
         try:
             yield
         finally:

@@ -23,6 +23,10 @@ NO_WAITS = (
     "a tool cannot wait or ask for approval in this run: the job would start again from the top, "
     "and repeat the agent's earlier calls. Give this agent an adapter with durable=True."
 )
+NO_APPROVALS = (
+    "a tool in rerun cannot ask for an approval: it runs on every attempt, but one approval allows "
+    "one call. Put the approval and what it allows in one job.step, or take the tool out of rerun."
+)
 OVERLAP = (
     "two durable agent runs overlap in the same step or tool call, so another attempt could give "
     "one the replies of the other. Put each in a step with its own name: "
@@ -89,7 +93,21 @@ class StoredCall:
         kind = type(error)
         self.text = _ERROR + json.dumps([kind.__module__, kind.__qualname__, str(error)]) + "}"
 
+    def use_up_approvals(self) -> None:
+        """It may have acted, so it needs new ones to begin again, even if it waits first."""
+        for key in self._approvals():
+            del self.unit.journal.approvals[key]
+
+    def return_approvals(self) -> None:
+        """It was refused before it began."""
+        self.unit.journal.approvals.update(dict.fromkeys(self._approvals()))
+
+    def _approvals(self) -> list[str]:
+        return [key for key, call in list(self.unit.journal.approvals.items()) if call is self.unit]
+
     def close(self, error: BaseException | None) -> None:
+        if isinstance(error, Exception):
+            self.use_up_approvals()
         if self.unit in self.unit.journal.open or self.text or error:
             self.unit.close(None if self.text else error)
             self._store.note_end(self, error)
@@ -171,6 +189,7 @@ class RunStore:
         turn = f"{self.replies} " if self.durable else ""
         call = self._call(f"tool {turn}{shown} {whole}", "tool", resumes and not rerun)
         call.unit.no_waits = None if resumes else NO_WAITS
+        call.unit.no_approvals = NO_APPROVALS if rerun else None
         return call
 
     def note_end(self, call: StoredCall, error: BaseException | None) -> None:

@@ -12,7 +12,7 @@ from andon.db.database import Database
 from andon.db.ops import Op, Pause
 from andon.errors import GiveUp, Stopped, UsageError
 from andon.integrations.call import AgentCall, enclosing
-from andon.integrations.durable import NO_WAITS, OVERLAP
+from andon.integrations.durable import NO_APPROVALS, NO_WAITS, OVERLAP
 from andon.integrations.run import ToolPlace
 from andon.queue import step_codec
 from andon.queue.current import CurrentJob
@@ -223,7 +223,7 @@ def _noting_errors(call: AgentCall, format: ResultFormat[T]) -> Iterator[None]:
         yield
     except Exception as error:
         call.result = f"{type(error).__name__}: {error}"
-        if isinstance(error, UsageError) and str(error) in (NO_WAITS, OVERLAP):
+        if isinstance(error, UsageError) and str(error) in (NO_WAITS, NO_APPROVALS, OVERLAP):
             call.run.fail(error)
         stored = call.stored
         # An error that a stop has caused is no answer.

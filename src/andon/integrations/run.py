@@ -9,7 +9,7 @@ from andon.integrations.adapter import Adapter
 from andon.integrations.durable import RunStore, StoredCall
 from andon.queue.current import CurrentJob
 from andon.stop.block import Block
-from andon.stop.guard import Guard, is_mild
+from andon.stop.guard import Guard, TurnedAway, is_mild
 from andon.stop.permit import Permit, current
 
 NO_SCOPES: frozenset[str] = frozenset()
@@ -81,6 +81,8 @@ class AgentRun(Permit):
         if is_mild(why):
             # No call starts any more. Those under way stay good, so that a job is only parked.
             self.turned_away = self.turned_away or why
+            if self.store and isinstance(why, TurnedAway):
+                self.store.job.journal_of().stopped_scope = why.scope
         elif not self._ended:
             self.revoke(why)
             self.call_back()

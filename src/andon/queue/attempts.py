@@ -106,8 +106,10 @@ class JobBatch(msgspec.Struct, eq=False, gc=False):
     def cancelled(self, id: int) -> AttemptEnd:
         return AttemptEnd(id, self.attempt, "cancelled")
 
-    def waiting(self, id: int, what: str, until: datetime | None) -> AttemptEnd:
-        return AttemptEnd(id, self.attempt, "waiting", waiting_for=what, until=until)
+    def waiting(self, id: int, what: str, until: datetime | None, scope: str | None) -> AttemptEnd:
+        """If another of its branches has come to a stopped `scope`, the resume wakes it too."""
+        what += f', a resume of "{scope}"' if scope else ""
+        return AttemptEnd(id, self.attempt, "waiting", scope=scope, waiting_for=what, until=until)
 
     def turned_away(self, id: int, why: str, scope: str, stop: int) -> AttemptEnd:
         """It reached a guard whose scope is stopped. It waits, if it may be started again."""

@@ -122,6 +122,11 @@ class Journal:
         self.saving: set[int] = set()
         self.has_replies = False
         self.call_errors: list[BaseException] = []
+        # The steps that say an approval has been used, each with the tool call that is using it, or
+        # None if that was refused before it began.
+        self.approvals: dict[str, Branch | None] = {}
+        # A stopped scope that one of its calls has come to.
+        self.stopped_scope: str | None = None
         self.events: EventBuffer | None = None
         self.suspended: Suspended | None = None
         self.over = False
@@ -280,9 +285,12 @@ class Journal:
                 yield from self.events.flush(lambda: self.job.revoked)
             if self.job.revoked:
                 return
+            # A call that only waits goes on in the next attempt, under the same approval.
+            if unused := [key for key, call in self.approvals.items() if not call or call.parked]:
+                yield from self.forget(unused)
             if self.suspended.waiting_for if self.suspended else error is None:
                 yield from self._mark_skipped()
-            elif self.has_replies and not self.suspended and self._is_handlers_own(error):
+            elif self.has_replies and not self.suspended and self.is_own_error(error):
                 yield from self._call("forget_replies")
         except Stopped:
             pass  # The job has been taken back, so its outcome will be refused too.
@@ -312,8 +320,8 @@ class Journal:
         outer = key.rpartition(NESTED)[0]
         return key not in self.reached and (not outer or self.reached.get(outer) is False)
 
-    def _is_handlers_own(self, error: BaseException | None) -> bool:
-        """Whether an error came from the handler's own code, and not from a call or a stop."""
+    def is_own_error(self, error: BaseException | None) -> bool:
+        """Whether an error came from the user's own code, and not from a call or a stop."""
         chain = [error]
         for link in chain:
             if not isinstance(link, Exception) or any(link is each for each in self.call_errors):

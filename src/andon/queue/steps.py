@@ -41,13 +41,15 @@ class Unit(Branch):
     saved only gives a name to what is inside it.
     """
 
-    __slots__ = ("_token", "job", "journal", "kind", "name", "position")
+    __slots__ = ("_token", "job", "journal", "kind", "name", "no_approvals", "position")
 
     def __init__(self, job: Owner, name: str, kind: str = "step") -> None:
         self.job = job
         self.journal = journal = job.journal_of()
         self.name = name
         self.kind = kind
+        # If set, an approval directly inside it raises a `UsageError` that says this.
+        self.no_approvals: str | None = None
         super().__init__(journal.key(name))
         self.position = journal.positions.take()
 
@@ -156,6 +158,26 @@ def wait(
     job.pass_gate()
     if refusal := next((each.no_waits for each in all_enclosing() if each.no_waits), None):
         raise UsageError(refusal)
+    units = [each for each in all_enclosing() if isinstance(each, Unit) and kind == "approval"]
+    if units and units[0].no_approvals:
+        raise UsageError(units[0].no_approvals)
+    tool = next((unit for unit in units if unit.kind == "tool"), None)
+    while True:
+        key, result = yield from _wait(job, kind, subject, patience, asked)
+        if not (tool and msgspec.json.decode(result)["approved"]):
+            return result
+        # One approval allows one call, so a tool that has failed or was cut short asks again.
+        used = Unit(job, f"(used approval {subject}) {key[-16:]}")
+        if not used.journal.recall(used.key):
+            yield from used.save("true")
+            used.journal.approvals[used.key] = tool
+            return result
+
+
+def _wait(
+    job: Owner, kind: str, subject: str, patience: float | None, asked: str | None
+) -> Op[tuple[str, str]]:
+    """Its key, and its result."""
     journal, what = job.journal_of(), f"{kind} {subject}".strip()
     key = journal.key(f"({what})")
     if asked is not None:
@@ -163,7 +185,7 @@ def wait(
         key += " " + hashlib.sha256(f"{key}\n{asked}".encode()).hexdigest()[:16]
     yield from journal.load()
     if entry := journal.recall(key):
-        return entry.result or ""
+        return key, entry.result or ""
     arguments = (job.id, job.attempt, key, journal.positions.take(), kind, subject, patience, asked)
     journal.open.add(branch := Branch(key))
     try:
@@ -172,4 +194,4 @@ def wait(
         journal.open.discard(branch)
     if (waited := msgspec.json.decode(reply, type=Waited)).result is None:
         yield from journal.park(what, waited.until)
-    return waited.result or ""
+    return key, waited.result or ""

@@ -93,6 +93,8 @@ class _Callbacks(BaseCallbackHandler):
             call = self._loose.pop(run_id, None)
         else:
             call = outer.take(run_id) or self._loose.pop(run_id, None)
+        if outer and not call and isinstance(outcome, Exception):
+            outer.last_error = outcome
         if not call or isinstance(outcome, BaseException):
             return call
         if not isinstance(outcome, LLMResult):
@@ -155,6 +157,7 @@ def _starting(
         name, id = serialized.get("name") or "", details.get("tool_call_id")
         scopes = frozenset([scope_of("tool", name)])
         if outer and scopes <= outer.scopes and (id or None) == (outer.id or None):
+            _count_try(outer)
             return None
         _check_unguarded_tool(run, scopes, id)
         request = tool_request(run, name, id, details.get("inputs") or given)
@@ -172,6 +175,16 @@ def _starting(
     if outer and outer.is_open:
         return outer.part(scopes, request, stores=isinstance(outer, ModelTurn))
     return AgentCall(run, scopes, request)
+
+
+def _count_try(call: AgentCall) -> None:
+    """Later middleware may run a tool again within one call, which one approval does not allow."""
+    call.tries += 1
+    if call.tries > 1:
+        if call.scopes & call.run.adapter.approve:
+            raise call.last_error or UsageError("one approval allows a tool to run only once.")
+        if call.stored:
+            call.stored.use_up_approvals()
 
 
 def _check_unguarded_tool(run: AgentRun, scopes: frozenset[str], id: object) -> None:

@@ -200,15 +200,16 @@ def interruption(job: CurrentJob) -> AttemptEnd:
 
 def _unfinished(job: CurrentJob, stop: Stopped | None) -> AttemptEnd | None:
     """The end of an attempt that gave up its slot, to run again later."""
+    journal = job.journal
+    if journal and (wait := journal.suspended) and wait.waiting_for:
+        scope = stop.scope if isinstance(stop, TurnedAway) else journal.stopped_scope
+        if not stop or (scope and job.kind.task.spec.retries):
+            return batch_of(job).waiting(job.id, wait.waiting_for, wait.until, scope)
     if isinstance(stop, TurnedAway):
         return batch_of(job).turned_away(job.id, str(stop), stop.scope, stop.epoch)
     if stop:
         return batch_of(job).handed_back(job.id, str(stop))
-    if job.journal and (wait := job.journal.suspended):
-        if wait.waiting_for is None:
-            return batch_of(job).handed_back(job.id, None)
-        return batch_of(job).waiting(job.id, wait.waiting_for, wait.until)
-    return None
+    return batch_of(job).handed_back(job.id, None) if journal and journal.suspended else None
 
 
 def _to_its_end(function: Handler, /, **arguments: Any) -> Any:

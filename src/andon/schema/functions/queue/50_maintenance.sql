@@ -68,6 +68,12 @@ BEGIN
     SELECT * INTO STRICT rules FROM andon._rules;
     rules.stops := rules.stops || '{}';
     PERFORM andon._cache_stops(rules);
+    -- A waiting job has a lane if one of its branches came to a stopped scope. The resume makes it due.
+    UPDATE andon.jobs SET run_at = moment WHERE id = ANY (ARRAY(
+        SELECT job.id FROM andon._lanes('waiting') AS scope, LATERAL (
+            SELECT id FROM andon.jobs WHERE stage = 'waiting' AND lane = scope COLLATE "C"
+            ORDER BY -priority, id LIMIT batch FOR UPDATE SKIP LOCKED) AS job
+        WHERE NOT rules.stops ? scope LIMIT batch));
     ids := ARRAY(
         SELECT id FROM andon.jobs WHERE stage IN ('scheduled', 'waiting') AND run_at <= moment
         ORDER BY run_at LIMIT batch FOR UPDATE SKIP LOCKED);
