@@ -1,5 +1,7 @@
 """Code that works in a plain program works in a job, and its failures can be seen."""
 
+import sys
+
 import pytest
 
 import andon
@@ -29,7 +31,9 @@ def test_what_works_under_asyncio_run_works_in_a_job(worker):
         """
     )
     assert running.module.own_group.enqueue().result(20) == 1
-    assert [job.result(20) for job in running.module.nested.enqueue_many([{}] * 5)] == [1] * 5
+    # On later Pythons, nest_asyncio does not work under asyncio.run either.
+    if sys.version_info < (3, 14):
+        assert [job.result(20) for job in running.module.nested.enqueue_many([{}] * 5)] == [1] * 5
 
 
 def test_threaded_jobs_and_blocking_steps_all_run_at_once(worker):
@@ -183,7 +187,9 @@ def test_each_failure_reaches_the_apps_log_handlers_and_the_last_its_hooks(worke
             lambda lines=expected: notes.read_text().splitlines() == lines, message=notes.read_text
         )
 
-    assert errors[:3] == ["ValueError: broken", "Odd: 429", "timed out after 0.1 s"]
+    assert (errors[0], errors[2]) == ("ValueError: broken", "timed out after 0.1 s")
+    # Newer Pythons can format this exception themselves, and add its module and a note.
+    assert errors[1].removeprefix("tasks.").splitlines()[0] == "Odd: 429"
     running.wait_event("hook_failed", count=4)
     assert len(running.events("job_failed")) == 4
 
