@@ -19,6 +19,7 @@ from andon.db.sync_async import awaitable, blocking
 from andon.errors import GiveUp, Stopped, TimedOut, UsageError
 from andon.observe import traces
 from andon.queue import codec, step_codec
+from andon.queue.call_sites import call_site
 from andon.queue.claim import Group
 from andon.queue.event_writer import EventBuffer, check_size
 from andon.queue.job import Approval, Job
@@ -32,6 +33,12 @@ from andon.stop.permit import Permit, current
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+# Seconds that an attempt may last for each step that it has replayed: about a hundred times what
+# the replay took. So a loop that sleeps spends little of its time replaying, however long it is.
+STAY_PER_STEP = 0.001
+LONGEST_STAY = 60.0
+STAY_SHARE_OF_TIMEOUT = 0.05
 
 
 class Setting(Protocol):
@@ -57,13 +64,26 @@ class Kind(msgspec.Struct):
     attempt: int
     failures: int
     trace: str | None
+    # For how many seconds at most an attempt may keep its slot through sleeps.
+    longest_stay: float
 
     @classmethod
     def of(cls, setting: Setting, task: Task[..., Any], group: Group, epoch: int) -> "Kind":
         given = task.spec.scopes.union(group.scopes or ())
         scopes = task.spec.carries(group.queue, given) | setting.scopes
         counts = (epoch, group.attempt, group.failures)
-        return cls(setting, task, group.queue, scopes, given, *counts, group.trace)
+        # A job without retries would fail of a crash that it outlives by waiting.
+        stay = LONGEST_STAY if task.spec.retries else 0
+        if timeout := task.spec.timeout if group.timeout is None else group.timeout:
+            stay = min(stay, timeout * STAY_SHARE_OF_TIMEOUT)
+        return cls(setting, task, group.queue, scopes, given, *counts, group.trace, stay)
+
+    @property
+    def package(self) -> str:
+        """The top-level package or module of the task's code."""
+        package = (getattr(self.task.function, "__module__", None) or "").partition(".")[0]
+        # A Django task runs in a function of ours, and is named after its own module.
+        return self.task.name.partition(".")[0] if package == "andon" else package
 
 
 def _awaitable_wait(
@@ -130,8 +150,8 @@ class CurrentJob(Permit):
             function = function.function
         if inspect.iscoroutinefunction(function):
             raise UsageError(f'step "{name}" is an async def. Use `await job.astep(...)`.')
-        hint = step_codec.hint_of(function)
-        with Unit(self, checked_name(name, "a step's name")) as step:
+        hint, site = step_codec.hint_of(function), call_site(self.kind.package)
+        with Unit(self, checked_name(name, "a step's name"), site=site) as step:
             if (stored := self.database.run(step.recall())) is None:
                 with _span(step):
                     stored = self._run_step(step, hint, function, args, kwargs)
@@ -158,8 +178,8 @@ class CurrentJob(Permit):
         """The same. A function that is no `async def` runs on a thread."""
         if isinstance(function, Task):
             function = function.function
-        hint = step_codec.hint_of(function)
-        with Unit(self, checked_name(name, "a step's name")) as step:
+        hint, site = step_codec.hint_of(function), call_site(self.kind.package)
+        with Unit(self, checked_name(name, "a step's name"), site=site) as step:
             if (stored := await step.arecall()) is None:
                 with _span(step):
                     if inspect.iscoroutinefunction(function):
@@ -195,6 +215,13 @@ class CurrentJob(Permit):
         if self.kind.setting.draining and self.kind.task.spec.retries:
             yield from self.journal_of().park(None)
         self.pass_gate()
+
+    def may_stay(self, until: float) -> bool:
+        """Whether to keep the slot through a sleep, rather than replay its steps after it."""
+        self.pass_gate()
+        journal, kind = self.journal_of(), self.kind
+        allowed = min(len(journal.stored) * STAY_PER_STEP, kind.longest_stay)
+        return until < journal.began + allowed and not kind.setting.draining
 
     def emit(self, value: object) -> None:
         """Append a JSON value to the job's events. It waits only if the database is far behind."""

@@ -18,6 +18,7 @@ from andon.db.functions import as_json, call, explained
 from andon.db.ops import Op, Pause, Query
 from andon.errors import AndonError, Stopped, UsageError
 from andon.observe.log import event
+from andon.queue.call_sites import Mismatches
 from andon.queue.event_writer import EventBuffer
 from andon.queue.outage import surely
 from andon.queue.positions import Positions
@@ -29,6 +30,7 @@ WAITS = ("sleep", "signal", "children", "approval")
 # An index entry holds 2,704 bytes.
 MAX_KEY_BYTES = 2600
 REPORT_SECONDS = 30.0
+STAY_LOOK_SECONDS = 0.05
 
 READ = "SELECT * FROM andon.read_journal($1)"
 
@@ -67,6 +69,7 @@ class Entry(NamedTuple):
     result: str | None
     events: str | None
     skipped: bool
+    site: int | None
 
 
 class Branch:
@@ -131,6 +134,8 @@ class Journal:
         self.suspended: Suspended | None = None
         self.over = False
         self.positions = Positions(job.attempt)
+        self.began = clock()
+        self._mismatches: Mismatches | None = None
         self._names: dict[str, int] = {}
         self._pid = os.getpid()
         self._waits: list[Suspended] = []
@@ -187,6 +192,15 @@ class Journal:
         entry = self.stored.get(key)
         self.reached[key] = finished = entry is not None and entry.result is not None
         return entry if finished else None
+
+    def check_site(self, key: str, site: int) -> None:
+        """Fail the job if changed code has mixed up the results of steps of one name."""
+        if self._mismatches and self._mismatches.error:  # The handler has swallowed it.
+            raise self._mismatches.error
+        stored_at = entry.site if (entry := self.stored.get(key)) else None
+        if site and site != stored_at and (stored_at or self._mismatches):
+            self._mismatches = self._mismatches or Mismatches(self.stored)
+            self._mismatches.check(key, site)
 
     def has_passed(self, key: str) -> bool:
         """Whether this attempt has come to a key, or has replayed a step around it."""
@@ -251,6 +265,14 @@ class Journal:
         soonest = min((each.until for each in waits if each.until), default=None)
         self.suspended = Suspended(None if "" in reasons else ", ".join(reasons), soonest)
         raise self.suspended
+
+    def stay(self, seconds: float, may_stay: Callable[[], bool]) -> Op[bool]:
+        """Let this long pass without parking. False if the job has to park after all."""
+        end, pause = clock() + seconds, 0.0
+        while may_stay() and not self._waits and (yield from _let_others_run(pause)):
+            if (pause := min(end - clock(), STAY_LOOK_SECONDS)) <= 0:
+                return True
+        return False
 
     def _outlast(self, busy: Callable[[], list[Branch]]) -> Op[None]:
         """Wait until no branch is busy."""

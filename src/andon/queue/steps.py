@@ -6,16 +6,18 @@ import contextvars
 import hashlib
 from collections.abc import Iterator
 from datetime import datetime
+from functools import partial
 from typing import Protocol, Self
 
 import msgspec
 
-from andon.db.functions import batched, call
+from andon.db.functions import batched, call_json
 from andon.db.ops import Op, Pause
 from andon.errors import UsageError
 from andon.queue.event_writer import attempt_is_over
 from andon.queue.journal import CALLS, Attempt, Branch, Journal, all_enclosing, enclosing
 from andon.queue.outage import surely
+from andon.stop.clock import clock
 
 __all__ = ["Unit", "enclosing", "wait"]
 
@@ -29,6 +31,8 @@ class Owner(Attempt, Protocol):
 
     def admit(self, step: str) -> Op[None]: ...
 
+    def may_stay(self, until: float) -> bool: ...
+
 
 class Unit(Branch):
     """Runs a piece of a job's work at most once, by storing its result under a key.
@@ -41,13 +45,14 @@ class Unit(Branch):
     saved only gives a name to what is inside it.
     """
 
-    __slots__ = ("_token", "job", "journal", "kind", "name", "no_approvals", "position")
+    __slots__ = ("_token", "job", "journal", "kind", "name", "no_approvals", "position", "site")
 
-    def __init__(self, job: Owner, name: str, kind: str = "step") -> None:
+    def __init__(self, job: Owner, name: str, kind: str = "step", site: int = 0) -> None:
         self.job = job
         self.journal = journal = job.journal_of()
         self.name = name
         self.kind = kind
+        self.site = site
         # If set, an approval directly inside it raises a `UsageError` that says this.
         self.no_approvals: str | None = None
         super().__init__(journal.key(name))
@@ -87,6 +92,7 @@ class Unit(Branch):
         self.job.pass_gate()
         yield from journal.load()
         journal.has_replies |= self.kind == "reply"
+        journal.check_site(self.key, self.site)
         if entry := journal.recall(self.key):
             if entry.events:
                 journal.emit(entry.events.split("\n"), self.outer)
@@ -120,6 +126,7 @@ class Unit(Branch):
             "name": self.key,
             "kind": self.kind,
             "position": self.position,
+            "site": self.site or None,
             "result": result,
             "events": "\n".join(self.emitted) or None,
         }
@@ -149,6 +156,8 @@ class Unit(Branch):
 class Waited(msgspec.Struct):
     result: str | None
     until: datetime | None = None
+    # Seconds from now to then, by the database's clock.
+    left: float | None = None
 
 
 def wait(
@@ -189,9 +198,16 @@ def _wait(
     arguments = (job.id, job.attempt, key, journal.positions.take(), kind, subject, patience, asked)
     journal.open.add(branch := Branch(key))
     try:
-        reply = yield from surely(lambda: call("wait", *arguments))
+        while (waited := (yield from _ask(arguments))).result is None and kind == "sleep":
+            may_stay = partial(job.may_stay, clock() + (left := waited.left or 0))
+            if not (yield from journal.stay(left, may_stay)):
+                break
     finally:
         journal.open.discard(branch)
-    if (waited := msgspec.json.decode(reply, type=Waited)).result is None:
+    if waited.result is None:
         yield from journal.park(what, waited.until)
     return key, waited.result or ""
+
+
+def _ask(arguments: tuple[object, ...]) -> Op[Waited]:
+    return surely(lambda: call_json(Waited, "wait", *arguments))

@@ -219,6 +219,7 @@ class InlineWorker:
 
     def _start(self, group: Group, epoch: int) -> Callable[[], Any]:
         [(job, handler, arguments)] = self._executor.unpack(group, epoch)
+        job.kind.longest_stay = 0  # Its sleeps pass only when the test says so.
         run = self._run_sync if job.kind.task.spec.runner == "sync" else self._run_async
         self._timeout = group.spec(job.kind.task.spec).timeout
         return partial(run, job, handler, arguments)

@@ -10,13 +10,21 @@ BEGIN
     END IF;
 END $$;
 
--- The same, and it stays so until the commit. For Andon's own single statements only: a caller's
+-- After a copy that left the sequences behind, a job can have an ended one's id, and would find that one's steps.
+CREATE OR REPLACE FUNCTION andon._assert_own_id(job_id bigint) RETURNS void LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF EXISTS (SELECT FROM andon.history WHERE id = job_id) AND andon._is_live(job_id) THEN
+        RAISE unique_violation USING MESSAGE = 'job ' || job_id || ' has the id of an ended job. Run `andon migrate`';
+    END IF;
+END $$;
+
+-- Like `_assert_running`, and it stays so until the commit. For Andon's own single statements only: a caller's
 -- open transaction would hold up its worker's whole batch.
 CREATE OR REPLACE FUNCTION andon._hold_attempt(job_id bigint, its_attempt integer) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM andon._commit_durably();
     PERFORM FROM andon.jobs WHERE id = job_id FOR KEY SHARE;
-    PERFORM andon._assert_running(job_id, its_attempt);
+    PERFORM andon._assert_running(job_id, its_attempt), andon._assert_own_id(job_id);
 END $$;
 
 CREATE OR REPLACE FUNCTION andon.epoch() RETURNS bigint LANGUAGE sql STABLE AS $$ SELECT epoch FROM andon.head $$;

@@ -35,6 +35,7 @@ BEGIN
     ELSIF elder.attempt <> its_attempt OR elder.cancelled THEN
         PERFORM andon._assert_running(job_id, its_attempt);
     END IF;
+    PERFORM andon._assert_own_id(job_id);
     INSERT INTO andon.enqueues (job, position, child, attempt, failures, awaited, step, digest)
     SELECT job_id, place::bigint, id, its_attempt, elder.failures, (details -> 'awaited')::boolean AND id <> job_id,
            details ->> 'step', digest

@@ -56,7 +56,8 @@ BEGIN
     END IF;
     UPDATE andon.steps SET result = wait.result, at = clock_timestamp()
     WHERE job = job_id AND name = step COLLATE "C" AND wait.result IS NOT NULL;
-    RETURN json_build_object('result', wait.result, 'until', least(wait.until, look_again));
+    RETURN json_build_object('result', wait.result, 'until', least(wait.until, look_again),
+        'left', date_part('epoch', wait.until - clock_timestamp()));
 END $$;
 SELECT andon._expose(
     'andon.wait(bigint, integer, text, bigint, text, text, double precision, text)',

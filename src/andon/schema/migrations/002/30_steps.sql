@@ -6,6 +6,8 @@ ALTER TABLE andon.steps
     ADD position bigint NOT NULL DEFAULT 0,
     -- What it emitted, one line of JSON each, to be emitted again when it is replayed.
     ADD events text,
+    -- A checksum of the code that called it. See call_sites.py.
+    ADD site integer,
     -- A later attempt went by without coming to it, so the code has probably changed.
     ADD skipped boolean NOT NULL DEFAULT false;
 

@@ -1,0 +1,123 @@
+"""A deploy between two attempts never leaves a job with another step's result."""
+
+import contextlib
+import textwrap
+
+import pytest
+
+from andon import current_job
+
+DRAFT, CHECK = 'ask("draft")', 'ask("check")'
+
+
+@pytest.fixture
+def deploy(app):
+    """`deploy(*calls)` gives the task new code, which makes these calls, sleeps and returns."""
+    names = {"__name__": "release", "current_job": current_job}
+
+    def deploy(*calls):
+        source = f"""
+        def ask(prompt):
+            return current_job().step("llm", str, prompt)
+
+        def task():
+            job = current_job()
+            results = [{", ".join(calls)}]
+            job.sleep("1h")
+            job.sleep("1h")
+            return results
+        """
+        exec(textwrap.dedent(source), names)
+        app.tasks.pop("task", None)
+        return app.task(names["task"])
+
+    return deploy
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ([DRAFT], [CHECK, DRAFT]),
+        ([CHECK, DRAFT], [DRAFT]),
+        ([CHECK, DRAFT], [DRAFT, CHECK]),
+        (["[ask(n) for n in 'ab']"], [CHECK, "[ask(n) for n in 'ab']"]),
+        (['job.step("a", lambda: 1)'], ['job.step("a", lambda: 2)', 'job.step("a", lambda: 1)']),
+    ],
+)
+def test_a_step_that_is_added_removed_or_moved_fails_the_job(app, inline, deploy, old, new):
+    job = deploy(*old).enqueue()
+    inline.run()
+    stored = job.steps
+    deploy(*new)
+    inline.run(ahead="3h")
+    assert (job.state, job.failures, job.steps) == ("failed", 1, stored)
+    assert "belongs to another step of that name" in job.error
+
+
+def test_naming_the_new_step_mends_the_job(app, inline, deploy):
+    job = deploy(DRAFT).enqueue()
+    inline.run()
+    deploy(CHECK, DRAFT)
+    inline.run(ahead="3h")
+    deploy('job.step("check", str, "check")', DRAFT)
+    app.retry(job)
+    inline.run(ahead="3h")
+    assert job.result(0) == ["check", "draft"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "results"),
+    [
+        (["ask(job.attempt)"], ["ask(job.attempt)"], ["1"]),
+        ([DRAFT, CHECK], ['ask("edited")', CHECK], ["draft", "check"]),
+        ([DRAFT, DRAFT], ['ask("edited")', DRAFT], ["draft", "draft"]),
+        ([DRAFT], [DRAFT, CHECK], ["draft", "check"]),
+        (["[ask(n) for n in 'a']"], ["[ask(n * 2) for n in 'ab']"], [["a", "bb"]]),
+        (
+            ["ask(1) if job.attempt == 1 else ask(2)"],
+            ["ask(1) if job.attempt == 1 else ask(2)"],
+            ["1"],
+        ),
+    ],
+)
+def test_other_changes_keep_the_stored_results(inline, deploy, old, new, results):
+    job = deploy(*old).enqueue()
+    inline.run()
+    deploy(*new)
+    inline.run(ahead="3h")
+    assert job.result(0) == results
+
+
+def test_no_step_runs_after_the_error_is_swallowed(app, inline):
+    ran = []
+
+    @app.task
+    async def task():
+        job = current_job()
+        if job.attempt > 1:
+            await job.astep("llm", str, "check")
+        with contextlib.suppress(Exception):
+            await job.astep("llm", str, "draft")
+        await job.asleep("1h")
+        await job.astep("send", ran.append, 1)
+
+    job = task.enqueue()
+    inline.run(ahead="2h")
+    assert (job.state, ran) == ("failed", [])
+
+
+def test_a_job_with_an_ended_jobs_id_gets_none_of_its_results(app, url, sql, inline):
+    seen = []
+
+    @app.task
+    def task():
+        seen.append(current_job().wait_for("reply"))
+
+    app.signal(task.enqueue(), "reply", "for the old job")
+    inline.run()
+    sql(url, "ALTER TABLE andon.jobs ALTER id RESTART")
+    job = task.enqueue()
+    inline.run(ahead=1)
+    assert seen == ["for the old job"]
+    assert "andon migrate" in sql(url, "SELECT error FROM andon.errors")[0][0]
+    assert job.id == 1
