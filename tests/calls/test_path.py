@@ -2,9 +2,11 @@
 
 import asyncio
 import contextvars
+import gc
 import json
 import signal
 import uuid
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from decimal import Decimal
@@ -176,6 +178,19 @@ def test_a_call_that_was_only_silent_is_settled_late_and_a_live_one_never_vanish
 def spent_and_held(app):
     found = balance(app, "all")
     return found.used, found.held
+
+
+def test_a_call_that_has_ended_is_freed_without_the_garbage_collector(app):
+    gc.disable()
+    try:
+        block = model(app).admit()
+        block.on_stop(block.check)
+        block.close(None)
+        call = weakref.ref(block.call)
+        del block
+        until(lambda: call() is None)
+    finally:
+        gc.enable()
 
 
 def test_spending_is_exact_and_is_committed_at_once(app, url):

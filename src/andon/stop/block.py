@@ -82,14 +82,20 @@ class Block(Permit):
             if self.call:
                 self.call.end(error)
         finally:
-            self.host.close(self)
+            self._leave()
 
     async def aclose(self, error: BaseException | None) -> None:
         try:
             if self.call:
                 await self.call.aend(error)
         finally:
-            self.host.close(self)
+            self._leave()
+
+    def _leave(self) -> None:
+        self.host.close(self)
+        # Callbacks often refer back to the block, and would keep a whole reply in memory with it.
+        if self._callbacks and not self.revoked:
+            self._callbacks = None
 
 
 class Host:
