@@ -175,31 +175,6 @@ def test_a_sub_agent_goes_on_from_its_own_call(office, framework):
     assert job.usage.usd == office.vendor.usd
 
 
-@frameworks
-def test_a_sub_agent_with_no_adapter_is_counted_and_cannot_pass_an_approval(office, framework):
-    run, helper = office.agent(framework, approve="refund"), office.agent(framework, guard=False)
-    office.does["ask"] = lambda _: helper("email")
-    job = office.start(lambda: run("ask"))
-    assert [call.name for call in job.calls if call.kind == "tool"] == ["ask", "email"]
-    assert job.usage.usd == office.vendor.usd
-    office.does["ask"] = lambda _: helper("refund")
-    job = office.start(lambda: run("ask"))
-    assert "durable=True" in job.errors[0].error
-    assert "refund" not in office.started
-    office.app.cancel(job)
-
-    async def in_a_step_and_then_asks(input):
-        await andon.current_job().astep("helper", helper, "lookup")
-        return await asks(input)
-
-    office.does["ask"] = in_a_step_and_then_asks
-    job = office.start(lambda: run("ask"))
-    office.approve(job)
-    assert (job.state, office.done.count("lookup")) == ("done", 1)
-    office.does = {"ask": lambda _: helper("email"), "email": asks}
-    assert "durable=True" in office.start(lambda: run("ask")).errors[0].error
-
-
 @dataclasses.dataclass
 class Order:
     number: int
@@ -260,7 +235,7 @@ def test_a_tool_that_gives_the_same_result_to_the_same_arguments_is_a_repeat(off
 def test_the_options_are_checked(office):
     from andon.integrations.adapter import Adapter
 
-    assert Adapter(office.app, (), approve="tool:Refund").approve == {"tool:refund"}
+    assert Adapter(office.app, (), approve="tool:Refund").listed.approve == {"tool:refund"}
     for wrong in ({"approve": True}, {"rerun": [len]}, {"approve": "a, b"}, {"approve": ["*"]}):
         with pytest.raises(andon.UsageError, match="names of tools"):
             Adapter(office.app, (), **wrong)

@@ -241,3 +241,18 @@ def test_an_mcp_servers_tools_are_approved_and_replayed(sdk, office):
     assert office.done == ["email"]
     office.approve(job)
     assert (job.state, office.done, office.turns) == ("done", ["email", "refund"], [0, 1, 2])
+
+
+def test_a_session_in_memory_is_filled_again_by_a_replay(sdk, office):
+    async def handler():
+        with contextlib.closing(sdk.SQLiteSession("1")) as session:
+            run = office.agent("openai_agents", durable=True, session=session)
+            await run("first:")
+            await andon.current_job().aapprove("go on")
+            await run("second:")
+
+    office.approve(office.start(handler))
+    assert [each.asked.prompts for each in office.vendor.bill] == [
+        ["first:"],
+        ["first:", "second:"],
+    ]

@@ -24,20 +24,28 @@ def test_a_misspelt_name_ends_the_run_before_its_first_call(office, framework, o
     "listed", ["sendemail", "send-email", "send email", "send_emial", "send_emails", "email"]
 )
 def test_a_name_that_is_much_like_a_tools_is_a_mistake(listed):
-    tools = ListedTools(approve=frozenset([f"tool:{listed}"]))
+    tools = ListedTools(approve=listed)
     with pytest.raises(andon.UsageError, match='Did you mean "Send_Email"'):
         tools.check(["lookup", "Send_Email"])
 
 
-def test_a_name_that_may_be_another_agents_tool_is_logged_once(caplog):
-    tools = ListedTools(approve=frozenset(["tool:send_email", "tool:refund", "tool:refund_all"]))
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_no_tool_runs_unasked_while_a_name_in_approve_is_missing(office, framework):
+    run = office.agent(framework, approve="pay_back")
+    job = office.start(lambda: run("refund"))
+    assert 'list it as "pay_back?"' in job.errors[0].error and not office.started
+    office.app.cancel(job)
+    run = office.agent(framework, approve=["pay_back?", "emails ?", "refund?"])
+    job = office.start(lambda: run("email; refund"))
+    assert (job.state, office.started) == ("waiting", ["email"])
+
+
+def test_a_missing_name_in_rerun_is_logged_once(caplog):
+    tools = ListedTools(rerun=["send_email"])
     with caplog.at_level(logging.WARNING, "andon"):
         for _ in range(2):
-            tools.check(["read_email", "Refund"])
-    assert sorted(record.getMessage().split('"')[1] for record in caplog.records) == [
-        "refund_all",
-        "send_email",
-    ]
+            tools.check_call("lookup")
+    assert [record.getMessage().split('"')[1] for record in caplog.records] == ["send_email"]
 
 
 def test_pydantic_ai_shows_hidden_tools_and_output_functions(office):

@@ -218,3 +218,23 @@ def test_run_stream_is_replayed_and_its_reader_may_wait(sdk, office):
     assert (job.state, office.turns, office.started) == ("done", [0, 1], ["email"])
     assert texts == [office.vendor.bill[-1].answer.text] * 2
     assert job.usage.usd == office.vendor.usd
+
+
+def test_a_tool_that_has_deferred_its_call_does_not_hand_it_on_again(sdk, office):
+    from andon.integrations.pydantic_ai import GuardCapability
+
+    def defer(_):
+        raise sdk.CallDeferred({"ticket": len(office.started)})
+
+    guard, output = GuardCapability(office.app, durable=True), [str, sdk.DeferredToolRequests]
+    agent = sdk.Agent(tools=office.tools(), output_type=output, capabilities=[guard])
+
+    async def handler():
+        async with agents.http_client() as http:
+            result = await agent.run("email", model=agents.pydantic_model(office.vendor.url, http))
+        await andon.current_job().aapprove("go on")
+        return list(result.output.metadata.values())
+
+    office.does["email"] = defer
+    office.approve(job := office.start(handler))
+    assert (job.result(0), office.started) == ([{"ticket": 1}], ["email"])

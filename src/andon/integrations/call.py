@@ -66,6 +66,8 @@ class AgentCall:
         # How often LangChain has started its tool, and the error that the last try ended in.
         self.tries = 0
         self.last_error: Exception | None = None
+        # The runs of the LangGraph graphs with no middleware that it has started, by their paths.
+        self.graphs: dict[str, AgentRun] = {}
         self._pieces = self._characters = 0
         self._parts: dict[Hashable, list[AgentCall]] = {}
         self._tokens: list[Token[Any]] = []
@@ -335,10 +337,14 @@ def tool_call(
     asked_in: object = None,
 ) -> AgentCall:
     names = (name, *aliases)
-    run.check_tools(names)  # A framework does not show every tool ahead of its call.
-    scopes = frozenset(scope_of("tool", each) for each in names)
-    rerun = bool(scopes & run.adapter.rerun)
-    stored = run.store.tool(name, id, arguments, rerun, asked_in) if run.store else None
+    scopes = frozenset([scope_of("tool", each) for each in names])
+    with run.failing():
+        if (listed := run.adapter.listed).unmatched:
+            listed.check(names)  # A framework does not show every tool ahead of its call.
+            if not run.must_approve(scopes):
+                listed.check_call(name)
+        rerun = run.reruns(scopes)
+        stored = run.store.tool(name, id, arguments, rerun, asked_in) if run.store else None
     return AgentCall(run, scopes, tool_request(run, name, id, arguments), stored, id)
 
 

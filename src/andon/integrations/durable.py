@@ -6,17 +6,20 @@ A durable run is "(agent 1)", by its order within the enclosing step or tool cal
 
 import contextlib
 import hashlib
+import itertools
 import json
 import sys
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from andon.db.functions import storable
 from andon.db.ops import Op
 from andon.errors import GiveUp, UsageError
+from andon.integrations.sub_agents import SubAgents, request_digest
 from andon.queue.current import CurrentJob
-from andon.queue.journal import NESTED, Branch, Journal, enclosing
+from andon.queue.journal import NESTED, Branch, Journal, all_enclosing, enclosing
 from andon.queue.steps import Unit
 
 NO_WAITS = (
@@ -50,7 +53,18 @@ class _Order:
     overlapped: bool = False
 
 
-_orders: weakref.WeakKeyDictionary[Journal, dict[str, _Order]] = weakref.WeakKeyDictionary()
+class _DurableRun(Branch):
+    """Is around all the calls of a durable run."""
+
+    __slots__ = ()
+
+
+_shared: weakref.WeakKeyDictionary[Journal, dict[str, Any]] = weakref.WeakKeyDictionary()
+
+
+def shared_in(job: CurrentJob) -> dict[str, Any]:
+    """What the runs of one attempt know of each other. Its values must not refer to the job."""
+    return _shared.setdefault(job.journal_of(), {})
 
 
 class StoredCall:
@@ -64,6 +78,8 @@ class StoredCall:
         self.replays = replays
         # The text to store. It is set before the call closes.
         self.text: str | None = None
+        # Whether it ended in an error of its own code, and not of a call inside it.
+        self.has_own_error = False
         self._store = store
 
     def recall(self) -> Op[str | None]:
@@ -72,7 +88,7 @@ class StoredCall:
         store.raise_if_overlapped()
         unit.open()
         if unit.kind == "reply":
-            yield from store.save_failures()
+            yield from store.before_reply()
         if not self.replays:
             return None
         yield from unit.journal.load()
@@ -92,6 +108,13 @@ class StoredCall:
             error = TimeoutError("the call timed out")
         kind = type(error)
         self.text = _ERROR + json.dumps([kind.__module__, kind.__qualname__, str(error)]) + "}"
+
+    def forget_last_replies(self) -> Op[None]:
+        """A tool has refused its sub-agent's answer, so its next try needs a new one."""
+        journal, inside = self.unit.journal, self.unit.key + NESTED
+        keys = (key for key in reversed(list(journal.reached)) if key.startswith(inside))
+        if last := list(itertools.takewhile(_is_reply, keys)):
+            yield from journal.forget(last)
 
     def use_up_approvals(self) -> None:
         """It may have acted, so it needs new ones to begin again, even if it waits first."""
@@ -121,14 +144,16 @@ class RunStore:
         self.durable = durable
         # A LangGraph checkpointer resumes the run, so tools may wait even if it is not durable.
         self.checkpointed = False
-        # A sub-agent with no adapter of its own in a durable run. Such runs may overlap, so only
-        # their replies are stored, each known by its whole request.
-        self.by_content = False
+        # A durable run also stores the calls of the agents that run inside it.
+        self.inherits = not durable and any(type(each) is _DurableRun for each in all_enclosing())
+        self.replays = durable or self.inherits
         # What tells this run's order from that of others in the same step, such as a graph's node.
         self.label = ""
         self.number = self.replies = 0
         self._branch = enclosing.get()
         self._order: _Order | None = None
+        self._sub_agents: SubAgents | None = None
+        self._last_reply = ""
         self._unfinished: dict[str, tuple[StoredCall, BaseException | None]] = {}
 
     @property
@@ -144,12 +169,11 @@ class RunStore:
         if self._order or not self.durable:
             return
         self._place = self.place
-        orders = _orders.setdefault(self.job.journal_of(), {})
-        self._order = order = orders.setdefault(self._place, _Order())
+        self._order = order = shared_in(self.job).setdefault(self._place, _Order())
         self.number = order.latest = choose(order.latest + 1)
         order.overlapped |= bool(order.running)
         with self._inside():
-            self._branch = Branch(f"{self._place}{self.number})")
+            self._branch = _DurableRun(f"{self._place}{self.number})")
         self.raise_if_overlapped()
 
     @contextlib.contextmanager
@@ -170,11 +194,27 @@ class RunStore:
             if order.overlapped:
                 raise OverlapUsageError(OVERLAP)
 
-    def reply(self, request: bytes) -> StoredCall:
+    def reply(self, request: bytes, by_order: bool = True) -> StoredCall:
         """Only finished replies are counted, so a fallback model takes the failed one's place."""
-        if self.by_content:
-            return self._call(f"reply {hashlib.sha256(request).hexdigest()[:32]}", "reply", True)
-        return self._call(f"reply {self.replies + 1}", "reply", self.durable)
+        if not (self.inherits and self._branch):
+            return self._call(f"reply {self.replies + 1}", "reply", self.durable)
+        asked = request_digest(request)
+        if not self._sub_agents:
+            shared, key = shared_in(self.job), self._branch.key
+            self._sub_agents = shared.get(key) or shared.setdefault(
+                key, SubAgents(self.job, self._branch)
+            )
+            self.number = self._sub_agents.begin(asked)
+        under_way = list(self.job.journal_of().open)
+        self._sub_agents.overlapped |= any(each.outer is self._branch for each in under_way)
+        # A checkpointer skips replies, and a hook or a guardrail may skip whole runs.
+        by_order &= isinstance(self._branch, Unit) and not self.checkpointed
+        self._last_reply = self._sub_agents.name(self.number, self.replies + 1, asked, by_order)
+        return self._call(self._last_reply, "reply", True)
+
+    def reply_by_request(self, request: bytes) -> StoredCall:
+        """For a model that is asked only now and then, so that order tells nothing."""
+        return self._call(f"reply {request_digest(request)}", "reply", True)
 
     def tool(
         self, name: str, id: object, arguments: object, rerun: bool, asked_in: object = None
@@ -183,9 +223,12 @@ class RunStore:
 
         In a run that is not durable, `asked_in` tells one reply from another.
         """
-        whole = digest([name, id, arguments, None if self.durable else asked_in])
+        if self._sub_agents and self._sub_agents.has_twin(self.number):
+            raise OverlapUsageError(OVERLAP)
+        reply = None if self.durable else asked_in or self._last_reply
+        whole = digest([name, id, arguments, reply])
         shown = storable(f"{name[:MAX_SHOWN]} {str(id)[:MAX_SHOWN]}").replace(NESTED, " ")
-        resumes = self.durable or self.checkpointed
+        resumes = self.replays or self.checkpointed
         turn = f"{self.replies} " if self.durable else ""
         call = self._call(f"tool {turn}{shown} {whole}", "tool", resumes and not rerun)
         call.unit.no_waits = None if resumes else NO_WAITS
@@ -198,10 +241,13 @@ class RunStore:
         elif call.replays:
             self._unfinished[call.unit.name] = call, error
 
-    def save_failures(self) -> Op[None]:
-        """The run has gone on from these tools' errors, so a replay must not try them again."""
+    def before_reply(self) -> Op[None]:
+        if self._sub_agents:
+            with self._inside():
+                yield from self._sub_agents.save_overlap(self.job)
+        # The run has gone on from these tools' errors, so a replay must not try them again.
         for name, (call, error) in list(self._unfinished.items()):
-            if call.unit.kind == "tool" and self.durable and error and not call.unit.parked:
+            if call.unit.kind == "tool" and self.replays and error and not call.unit.parked:
                 del self._unfinished[name]
                 call.keep_error(error)
                 yield from call.unit.save(call.text or "")
@@ -222,6 +268,10 @@ class RunStore:
         finally:
             with contextlib.suppress(ValueError):  # A framework ends it in another context.
                 enclosing.reset(token)
+
+
+def _is_reply(key: str) -> bool:
+    return key.rpartition(NESTED)[2].startswith("reply ")
 
 
 def digest(value: object) -> str:

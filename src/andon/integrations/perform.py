@@ -163,7 +163,7 @@ def note(call: AgentCall, result: T, format: ResultFormat[T]) -> T:
         try:
             stored.keep(format.dump(result))
         except (ValueError, RecursionError) as error:
-            if call.run.adapter.durable:
+            if call.run.adapter.durable and not (call.run.store and call.run.store.inherits):
                 # A retry would only make the call again.
                 problem = GiveUp(
                     f'"{stored.unit.name}" was made, but cannot be stored: {error} Have the tool '
@@ -181,7 +181,7 @@ def _replay(call: AgentCall, text: str, format: ResultFormat[T]) -> T:
 
 def _must_ask(call: AgentCall) -> CurrentJob | None:
     """The job to ask in, if the call needs an approval."""
-    if not call.scopes & call.run.adapter.approve:
+    if not call.run.must_approve(call.scopes):
         return None
     if not call.run.store:
         raise UsageError(
@@ -199,7 +199,7 @@ def _question(call: AgentCall) -> tuple[str, object]:
 def _deny(call: AgentCall, answer: Approval, format: ResultFormat[T]) -> T:
     call.release(None)
     reason = f" The reason given: {answer.reason}" if answer.reason else ""
-    return format.denied(f"The call was denied by a person, and was not run.{reason}")
+    return format.denied(f"The call was denied by a person.{reason}")
 
 
 @contextlib.contextmanager
@@ -230,6 +230,8 @@ def _noting_errors(call: AgentCall, format: ResultFormat[T]) -> Iterator[None]:
         is_own = not (call.run.error or call.permit.revoked)
         if stored and stored.replays and is_own and (answer := format.answer_in(error)):
             stored.keep_error(answer)
+        elif stored and is_own and stored.unit.kind == "tool":
+            stored.has_own_error = stored.unit.journal.is_own_error(error)
         raise
 
 
@@ -256,6 +258,8 @@ def _let_tools_finish(call: AgentCall, place: ToolPlace, error: BaseException) -
     if isinstance(error, Stopped):
         waits = is_mild(error)
     else:  # If the error was stored, the model is told of it, and the run goes on.
-        waits = bool(run.adapter.durable and place.stored and not place.stored.text)
+        waits = bool(run.store and run.store.replays and place.stored and not place.stored.text)
+        if waits and place.stored and place.stored.has_own_error:
+            yield from place.stored.forget_last_replies()
     while waits and any(map(is_busy, list(run.tools.values()))) and not run.revoked:
         yield Pause(0.005)

@@ -1,9 +1,11 @@
 """One run of an agent: the permit from which its calls come."""
 
+import contextlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from andon.calls.open_call import chain
 from andon.errors import LeaseExpired, Stopped, UsageError
 from andon.integrations.adapter import Adapter
 from andon.integrations.durable import RunStore, StoredCall
@@ -29,7 +31,9 @@ class AgentRun(Permit):
     back, so nobody has to close it. `parent` is the run whose adapter a sub-agent has inherited.
     """
 
-    __slots__ = ("adapter", "begun", "blocks", "error", "parent", "store", "tools", "turned_away")
+    __slots__ = (
+        "_listed", "adapter", "begun", "blocks", "error", "parent", "store", "tools", "turned_away",
+    )  # fmt: skip
 
     def __init__(
         self, adapter: Adapter, parent: "AgentRun | None" = None, outer: Permit | None = None
@@ -44,6 +48,9 @@ class AgentRun(Permit):
             super().__init__(gate, outer.scopes | given, outer.given | given, epoch, outer)
         self.adapter = adapter
         self.parent = parent
+        # The options of the runs around it hold too, or a sub-agent would get past an approval.
+        around = (each.adapter for each in chain(outer) if isinstance(each, AgentRun))
+        self._listed = {adapter.listed, *(each.listed for each in around)}
         self.store: RunStore | None = None
         # Those of its calls that are open.
         self.blocks: set[Block] = set()
@@ -99,12 +106,24 @@ class AgentRun(Permit):
 
     def check_tools(self, tools: Iterable[str], unguarded: Iterable[str] = ()) -> None:
         """End the run if a name in the adapter's options is a mistake for one of these."""
-        if self.adapter.listed.unmatched:
-            try:
+        if self.adapter.listed.unmatched or self.adapter.listed.approve:
+            with self.failing():
                 self.adapter.listed.check(tools, unguarded)
-            except UsageError as error:
-                self.fail(error)
-                raise
+
+    @contextlib.contextmanager
+    def failing(self) -> Iterator[None]:
+        """A `UsageError` in this block ends the run."""
+        try:
+            yield
+        except UsageError as error:
+            self.fail(error)
+            raise
+
+    def must_approve(self, scopes: frozenset[str]) -> bool:
+        return any(scopes & each.approve for each in self._listed)
+
+    def reruns(self, scopes: frozenset[str]) -> bool:
+        return any(scopes & each.rerun for each in self._listed)
 
     @property
     def hit(self) -> Stopped | None:

@@ -8,6 +8,8 @@ from andon.errors import UsageError
 from andon.observe.log import event
 from andon.stop.scopes import scope_of
 
+ToolNames = Iterable[str] | str
+
 SIMILAR = 0.8
 # A shorter name is part of too many others by chance.
 SHORTEST_PART = 4
@@ -16,39 +18,75 @@ SHORTEST_PART = 4
 class ListedTools:
     """Compares the names in an adapter's options with the tools that its agents turn out to have.
 
-    A name that matches no tool is not always wrong: agents may share an adapter, and tools may
-    appear in the middle of a run. So it is an error if a tool has a name much like it, and is
-    logged otherwise.
+    A name that ends in "?" may be missing, as when it is another agent's tool or appears later.
     """
 
-    def __init__(self, **options: frozenset[str]) -> None:
-        self._listed = frozenset().union(*options.values())
+    def __init__(self, rerun: ToolNames = (), approve: ToolNames = ()) -> None:
         # The `tool:` scopes that no tool has had yet, each with its option.
-        self.unmatched = {scope: option for option in options for scope in options[option]}
+        self.unmatched: dict[str, str] = {}
+        # Both hold scopes, so that a name matches here just as it does for a stop.
+        self.rerun, self.approve = self._read(rerun, "rerun"), self._read(approve, "approve")
         self._logged: set[str] = set()
+        if both := self.rerun & self.approve:
+            raise UsageError(
+                f"{min(both)} is in both rerun and approve, but one approval allows one call. "
+                "Take it out of rerun."
+            )
+
+    def _read(self, names: ToolNames, option: str) -> frozenset[str]:
+        is_list = isinstance(names, Iterable) and not isinstance(names, str)
+        scopes = set()
+        for name in list(names) if is_list else [names]:
+            if not isinstance(name, str) or not name.strip(" ?") or "*" in name or "," in name:
+                raise UsageError(f'{option} takes the names of tools, as ["refund"], not {name!r}.')
+            bare = scope_of("tool", name.strip().removesuffix("?"))[5:].removeprefix("tool:")
+            scopes.add(scope := scope_of("tool", bare))
+            if not name.strip().endswith("?"):
+                self.unmatched[scope] = option
+        return frozenset(scopes)
+
+    def note(self, tools: Iterable[str]) -> dict[str, str]:
+        """One of the adapter's agents has these tools. Returns their names, by scope."""
+        names = {scope_of("tool", name): name for name in tools}
+        for scope in names:
+            self.unmatched.pop(scope, None)
+        return names
 
     def check(self, tools: Iterable[str], unguarded: Iterable[str] = ()) -> None:
         """`unguarded` are those that are no calls, as the vendor or the framework runs them."""
-        names = {scope_of("tool", name): name for name in tools}
-        others = {scope_of("tool", name) for name in unguarded}
-        for scope in names:
-            self.unmatched.pop(scope, None)
+        if held := self.approve.intersection(scope_of("tool", name) for name in unguarded):
+            raise UsageError(
+                f"{_lists('approve', min(held))}, which is a handoff or a tool that the vendor "
+                "runs, so Andon cannot hold it back. Put what needs approval in a function tool."
+            )
+        if not self.unmatched:
+            return
+        names = self.note(tools)
+        unlisted = names.keys() - self.rerun - self.approve
         for scope, option in self.unmatched.copy().items():
-            said = f'{option} lists "{scope.removeprefix("tool:")}"'
-            if scope in others:
-                if option == "approve":
-                    raise UsageError(
-                        f"{said}, which is a handoff or a tool that the vendor runs, so Andon "
-                        "cannot hold it back. Put what needs the approval in a function tool."
-                    )
-            elif alike := [each for each in names.keys() - self._listed if _alike(scope, each)]:
-                raise UsageError(
-                    f'{said}, but the agent has no such tool. Did you mean "{names[min(alike)]}"? '
-                    "If it is another agent's tool, give each agent an adapter of its own."
-                )
-            elif scope not in self._logged:
+            if alike := [each for each in unlisted if _alike(scope, each)]:
+                raise _missing(option, scope, f'Did you mean "{names[min(alike)]}"?')
+
+    def check_call(self, name: str) -> None:
+        """A tool that is about to run unasked may be the one that a missing name was meant for."""
+        for scope, option in self.unmatched.copy().items():
+            if option == "approve":
+                raise _missing(option, scope, f'So "{name}" was not run, in case it was meant.')
+            if scope not in self._logged:
                 self._logged.add(scope)
-                event("unknown_tool", f"{said}, but the agent has no such tool", logging.WARNING)
+                text = f"{_lists(option, scope)}, but the agent has no such tool"
+                event("unknown_tool", text, logging.WARNING)
+
+
+def _lists(option: str, scope: str) -> str:
+    return f'{option} lists "{scope.removeprefix("tool:")}"'
+
+
+def _missing(option: str, scope: str, hint: str) -> UsageError:
+    return UsageError(
+        f"{_lists(option, scope)}, but the agent has no such tool. {hint} If it is another "
+        f'agent\'s tool, or one that appears later, list it as "{scope.removeprefix("tool:")}?".'
+    )
 
 
 def _alike(*scopes: str) -> bool:

@@ -24,7 +24,7 @@ from andon.integrations.call import (
     tool_request,
 )
 from andon.integrations.durable import NO_WAITS
-from andon.integrations.langchain.models import ANSWERED, ModelTurn
+from andon.integrations.langchain.models import ANSWERED, ModelTurn, said_in
 from andon.integrations.langchain.results import REPLAY, ToolMessageFormat
 from andon.integrations.langchain.state import run_of_node
 from andon.integrations.perform import content_of
@@ -164,12 +164,7 @@ def _starting(
     else:
         known = outer.name if isinstance(outer, ModelTurn) else serialized.get("name")
         name = metadata.get("ls_model_name") or known or "model"
-        said = [
-            (getattr(message, "content", message), getattr(message, "tool_calls", None))
-            for prompt in given
-            for message in (prompt if isinstance(prompt, list) else [prompt])
-        ]
-        content, scopes = content_of(said, parameters.get("tools")), model_scopes([name])
+        content, scopes = content_of(said_in(given), parameters.get("tools")), model_scopes([name])
         cap, vendor = metadata.get("ls_max_tokens"), metadata.get("ls_provider")
         request = model_request(name, content, cap, vendor)
     if outer and outer.is_open:
@@ -181,15 +176,15 @@ def _count_try(call: AgentCall) -> None:
     """Later middleware may run a tool again within one call, which one approval does not allow."""
     call.tries += 1
     if call.tries > 1:
-        if call.scopes & call.run.adapter.approve:
+        if call.run.must_approve(call.scopes):
             raise call.last_error or UsageError("one approval allows a tool to run only once.")
         if call.stored:
             call.stored.use_up_approvals()
 
 
 def _check_unguarded_tool(run: AgentRun, scopes: frozenset[str], id: object) -> None:
-    """A tool of a sub-agent that has no middleware of its own. No attempt can resume that agent."""
-    if scopes & run.adapter.approve:
+    """A tool that neither the middleware nor a `ToolNode` runs, so no attempt can resume it."""
+    if run.must_approve(scopes):
         run.fail(error := UsageError(NO_WAITS))
         raise error
     # If a model has asked for it, a wait would repeat that agent, unless a step has stored it.

@@ -9,11 +9,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from langchain_core.messages import AIMessage, BaseMessage, RemoveMessage, ToolMessage
-from langgraph.constants import CONFIG_KEY_CHECKPOINTER
 
 from andon.errors import UsageError
 from andon.integrations.durable import RunStore, digest
-from andon.integrations.langchain.state import configured
+from andon.integrations.langchain.state import graph_path, is_checkpointed
 from andon.integrations.run import AgentRun
 from andon.queue.journal import all_enclosing
 from andon.queue.steps import Unit
@@ -61,7 +60,7 @@ def place(run: AgentRun, messages: Sequence[BaseMessage], begins: bool) -> list[
 def place_in_own_graph(run: AgentRun) -> None:
     """In a graph made by hand, each tool call is a run, and only a checkpointer can resume it."""
     store = _open(run, durable=False)
-    if store and run.adapter.durable and not store.checkpointed:
+    if store and run.adapter.durable and not (store.checkpointed or store.inherits):
         raise UsageError(
             "durable=True cannot store the model's replies in a graph made by hand. Use "
             "create_agent, or compile the graph with a checkpointer."
@@ -75,13 +74,13 @@ def mark(store: RunStore, reply: AIMessage) -> None:
 
 def _open(run: AgentRun, durable: bool) -> RunStore | None:
     if store := run.open_store(durable):
-        store.checkpointed = bool(configured().get(CONFIG_KEY_CHECKPOINTER))
+        store.checkpointed = is_checkpointed()
     return store
 
 
 def _label(checkpointed: bool) -> str:
     """An agent in a node of a larger graph is known by that node, as nodes run in any order."""
-    path = configured().get("checkpoint_ns", "").rpartition("|")[0]
+    path = graph_path()
     in_tool = any(isinstance(each, Unit) and each.kind == "tool" for each in all_enclosing())
     if in_tool or not path:
         return ""

@@ -8,46 +8,38 @@ from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ToolCallRequest
 from langchain_core.messages import AIMessage
-from langchain_core.tools import BaseTool, StructuredTool, Tool
+from langchain_core.tools import BaseTool, StructuredTool
 
-from andon.app import App
 from andon.calls.open_call import RUN_VARIABLE
-from andon.db.durations import Duration
 from andon.integrations import require
-from andon.integrations.adapter import Adapter, ToolNames
-from andon.integrations.call import AgentCall, tool_call
-from andon.integrations.langchain import callbacks, checkpoints, hook_models
-from andon.integrations.langchain.models import ModelTurn, model_name, model_needs_thread
+from andon.integrations.adapter import FrameworkAdapter
+from andon.integrations.langchain import callbacks, checkpoints, unseen_calls
+from andon.integrations.langchain.models import ModelTurn, model_name, model_needs_thread, said_in
 from andon.integrations.langchain.results import (
     ReplayModel,
-    ToolMessageFormat,
     TurnFormat,
     for_stream_readers,
     stream_readers,
 )
-from andon.integrations.langchain.state import KEY, Invocation, can_read_state, state_schema
-from andon.integrations.perform import aperform, awithin, perform, within
+from andon.integrations.langchain.state import (
+    KEY,
+    Invocation,
+    can_read_state,
+    messages_in,
+    state_schema,
+)
+from andon.integrations.langchain.tools import acall_tool, call_tool, tool_needs_thread
+from andon.integrations.perform import awithin, content_of, within
 from andon.integrations.run import AgentRun
 from andon.integrations.threads import aside, can_withdraw, outlasting
-from andon.stop.guard import DEFAULT_WAIT
 
 Handler = Callable[[Any], Any]
 
 
-class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
+class GuardMiddleware(FrameworkAdapter, AgentMiddleware[Any, Any, Any]):
     """Puts each run of an agent under stops, limits and budgets. List it first."""
 
-    def __init__(
-        self,
-        app: App,
-        *scopes: str,
-        durable: bool = False,
-        rerun: ToolNames = (),
-        approve: ToolNames = (),
-        record_arguments: bool = False,
-        wait: Duration = DEFAULT_WAIT,
-    ) -> None:
-        self._adapter = Adapter(app, scopes, record_arguments, wait, durable, rerun, approve)
+    def _prepare(self) -> None:
         self.state_schema = state_schema(self._adapter)
         require("langchain", "langchain", _is_known_version)
 
@@ -83,13 +75,10 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
         return result
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Handler) -> Any:
-        call, format = self._tool_call(request)
-        return perform(call, lambda: handler(request), format)
+        return call_tool(self._place(request.state)[0], request, lambda: handler(request))
 
     async def awrap_tool_call(self, request: ToolCallRequest, handler: Handler) -> Any:
-        call, format = self._tool_call(request)
-        enter = outlasting if _tool_needs_thread(request.tool) else awithin
-        return await aperform(call, lambda: handler(request), format, enter)
+        return await acall_tool(self._place(request.state)[0], request, lambda: handler(request))
 
     def _place(self, state: object, begins: bool = False) -> tuple[AgentRun, list[Any]]:
         invocation = state.get(KEY) if isinstance(state, dict) else None
@@ -98,15 +87,17 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
             return run, []
         with invocation.lock:
             run = invocation.run(self._adapter)
-            return run, checkpoints.place(run, _messages(state), begins)
+            return run, checkpoints.place(run, messages_in(state), begins)
 
     def _turn(self, request: ModelRequest[Any]) -> tuple[ModelTurn, ModelRequest[Any]]:
         run, model = self._place(request.state)[0], request.model
         # A dict describes a tool that the vendor runs.
         hosted = (str(t.get("name") or t.get("type")) for t in request.tools if isinstance(t, dict))
         run.check_tools((tool.name for tool in request.tools if isinstance(tool, BaseTool)), hosted)
-        stored = run.store.reply(b"") if run.store else None
-        turn = ModelTurn(run, model_name(model, request.model_settings), stored)
+        name, content = model_name(model, request.model_settings), b""
+        if run.store and run.store.inherits:
+            content = content_of(name, request.system_prompt, said_in([request.messages]))
+        turn = ModelTurn(run, name, run.store.reply(content) if run.store else None)
         if getattr(model, "stream_usage", False) is None:
             # Except at OpenAI's own address, ChatOpenAI's streams would report no usage.
             request = request.override(model=model.model_copy(update={"stream_usage": True}))
@@ -117,29 +108,10 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
             request = request.override(model_settings=settings)
         return turn, request
 
-    def _tool_call(self, request: ToolCallRequest) -> tuple[AgentCall, ToolMessageFormat]:
-        run, asked = self._place(request.state)[0], request.tool_call
-        name, id = asked["name"], asked.get("id")
-        # A graph made by hand shows its tools only here.
-        run.check_tools(tool.name for tool in getattr(request.runtime, "tools", ()))
-        replies = (
-            each for each in reversed(_messages(request.state)) if isinstance(each, AIMessage)
-        )
-        reply = next(replies, None)
-        call = tool_call(run, name, id, asked.get("args"), asked_in=reply and reply.id)
-        return call, ToolMessageFormat(name, id)
-
-
-def _messages(state: object) -> list[Any]:
-    if isinstance(state, list):
-        return state
-    found = state.get("messages") if isinstance(state, dict) else getattr(state, "messages", None)
-    return found or []
-
 
 def _identified(turn: ModelTurn, response: Any) -> Any:
     """A stored reply must have the id that the graph would otherwise give it anew each time."""
-    if (store := turn.run.store) and store.durable:
+    if (store := turn.run.store) and store.replays:
         for message in response.result:
             message.id = message.id or str(uuid.uuid4())
             if isinstance(message, AIMessage):
@@ -151,22 +123,16 @@ def _streams(request: ModelRequest[Any]) -> bool:
     return getattr(request.model, "streaming", False) is True or bool(stream_readers())
 
 
-def _tool_needs_thread(tool: BaseTool | None) -> bool:
-    if isinstance(tool, StructuredTool | Tool):
-        return tool.coroutine is None
-    return tool is not None and type(tool)._arun is BaseTool._arun
-
-
 @functools.cache
 def _is_known_version() -> bool:
     blocking_model = ReplayModel(reply=AIMessage(""))
     blocking_tool = StructuredTool.from_function(lambda: "", name="probe", description="A probe.")
     return (
         model_needs_thread(blocking_model, streams=True)
-        and _tool_needs_thread(blocking_tool)
+        and tool_needs_thread(blocking_tool)
         and hasattr(BaseTool, "_arun")
         and can_read_state()
         and can_withdraw()
         and callbacks.install()
-        and hook_models.install()
+        and unseen_calls.install()
     )

@@ -1,6 +1,6 @@
 """One turn of a LangChain model, and what can be told of a model before it is asked."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 from langchain_core.language_models import BaseChatModel, SimpleChatModel
@@ -63,6 +63,15 @@ def model_name(model: object, settings: dict[str, Any]) -> str:
         if isinstance(name := settings.get(field) or fields.get(field), str):
             return name
     return type(model).__name__
+
+
+def said_in(prompts: Iterable[Any]) -> list[object]:
+    """What a model is sent, without the ids that its messages get anew on each attempt."""
+    return [
+        (getattr(message, "content", message), getattr(message, "tool_calls", None))
+        for prompt in prompts
+        for message in (prompt if isinstance(prompt, list) else [prompt])
+    ]
 
 
 def model_needs_thread(model: object, streams: bool) -> bool:

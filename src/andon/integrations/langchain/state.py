@@ -8,6 +8,7 @@ from langchain.agents.middleware.types import PrivateStateAttr
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph._internal import _constants
 from langgraph.channels import UntrackedValue
+from langgraph.constants import CONFIG_KEY_CHECKPOINTER
 
 from andon.integrations.adapter import Adapter
 from andon.integrations.run import AgentRun
@@ -76,6 +77,22 @@ def state_schema(of: Adapter) -> type[AgentState[Any]]:
         andon: NotRequired[Annotated[Invocation, Channel, PrivateStateAttr]]
 
     return State
+
+
+def messages_in(state: object) -> list[Any]:
+    if isinstance(state, list):
+        return state
+    found = state.get("messages") if isinstance(state, dict) else getattr(state, "messages", None)
+    return found or []
+
+
+def graph_path() -> str:
+    """Tells the invocation of the graph whose node is running from others in the same one."""
+    return str(configured().get("checkpoint_ns", "")).rpartition("|")[0]
+
+
+def is_checkpointed() -> bool:
+    return bool(configured().get(CONFIG_KEY_CHECKPOINTER))
 
 
 def configured() -> dict[str, Any]:

@@ -58,9 +58,12 @@ class GuardHooks(RunHooks[Any]):
             return
         # The SDK drives a shell, a computer or an editor itself, and has no way to skip a call.
         run, scopes = self._whole.run, frozenset([scope_of("tool", tool.name)])
-        durable = run.store and run.store.durable
-        if scopes & run.adapter.approve or (durable and not scopes & run.adapter.rerun):
-            raise self._fail(tool)
+        with run.failing():
+            if run.must_approve(scopes) or (
+                run.store and run.store.replays and not run.reruns(scopes)
+            ):
+                raise _not_replayable(tool)
+            run.adapter.listed.check_call(tool.name)
         asked = (
             getattr(context, "tool_call_id", None),
             parsed(getattr(context, "tool_arguments", "")),
@@ -74,13 +77,12 @@ class GuardHooks(RunHooks[Any]):
             await call.aclose()
         await self._own.on_tool_end(context, agent, tool, result)
 
-    def _fail(self, tool: Any) -> UsageError:
-        error = UsageError(
-            f"a {type(tool).__name__} can be neither replayed nor approved. Make it a function "
-            f"tool, or have it run on every attempt with rerun=[{json.dumps(tool.name)}]."
-        )
-        self._whole.run.fail(error)
-        return error
+
+def _not_replayable(tool: Any) -> UsageError:
+    return UsageError(
+        f"a {type(tool).__name__} can be neither replayed nor approved. Make it a function "
+        f"tool, or have it run on every attempt with rerun=[{json.dumps(tool.name)}]."
+    )
 
 
 def _unguarded(agent: Any) -> UsageError:

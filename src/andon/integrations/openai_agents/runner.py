@@ -11,34 +11,21 @@ from typing import Any
 from agents import Agent, Runner, RunResult, RunResultStreaming, StreamEvent
 from agents.tool_context import ToolContext
 
-from andon.app import App
-from andon.db.durations import Duration
 from andon.errors import UsageError
 from andon.integrations import require
-from andon.integrations.adapter import Adapter, ToolNames
+from andon.integrations.adapter import FrameworkAdapter
 from andon.integrations.call import AgentCall, enclosing
 from andon.integrations.openai_agents import models, sessions, tools
 from andon.integrations.openai_agents.hooks import GuardHooks
 from andon.integrations.openai_agents.whole_run import WholeRun, running
 from andon.integrations.run import AgentRun
-from andon.stop.guard import DEFAULT_WAIT
 from andon.stop.permit import current
 
 
-class GuardedRunner:
+class GuardedRunner(FrameworkAdapter):
     """It has `Runner`'s three methods, and puts each run under stops, limits and budgets."""
 
-    def __init__(
-        self,
-        app: App,
-        *scopes: str,
-        durable: bool = False,
-        rerun: ToolNames = (),
-        approve: ToolNames = (),
-        record_arguments: bool = False,
-        wait: Duration = DEFAULT_WAIT,
-    ) -> None:
-        self._adapter = Adapter(app, scopes, record_arguments, wait, durable, rerun, approve)
+    def _prepare(self) -> None:
         require("openai-agents", "openai-agents", _install)
 
     async def run(self, starting_agent: Agent[Any], input: Any, **options: Any) -> RunResult:
@@ -137,7 +124,7 @@ def _storing(run: AgentRun) -> contextlib.AbstractContextManager[None]:
 
 def _guarded(whole: WholeRun, options: dict[str, Any]) -> dict[str, Any]:
     session, store = options.get("session"), whole.run.store
-    if session is not None and store and store.durable:
+    if session is not None and store and store.replays:
         options = {**options, "session": sessions.durable(session, store.job)}
     return {**options, "hooks": GuardHooks(whole, options.get("hooks"), options.get("run_config"))}
 
@@ -201,13 +188,10 @@ def _inheriting(unguarded: Callable[..., Any], guarded: Callable[..., Any]) -> C
         if not outer or isinstance(options.get("hooks"), GuardHooks):
             return unguarded(starting_agent, input, *args, **options)
         options |= zip(("context", "max_turns", "hooks", "run_config"), args, strict=len(args) > 4)
-        adapter = outer.run.adapter
-        run = AgentRun(adapter, outer.run)
-        # One tool call has one `as_tool` run. Other runs may overlap.
+        run, store = AgentRun(outer.run.adapter, outer.run), outer.run.store
+        # One tool call has one `as_tool` run, so its order is certain. Other runs may overlap.
         as_tool = isinstance(options.get("context"), ToolContext)
-        durable = as_tool and bool(outer.run.store and outer.run.store.durable)
-        if store := run.open_store(durable):
-            store.by_content = adapter.durable and not durable
+        run.open_store(as_tool and bool(store and store.replays))
         return guarded(run, starting_agent, input, options)
 
     return start

@@ -4,6 +4,7 @@ from typing import Any
 
 from agents import OpenAIResponsesCompactionSession, is_openai_responses_compaction_aware_session
 
+from andon.integrations.durable import digest, shared_in
 from andon.integrations.http import guarded
 from andon.integrations.openai_agents.whole_run import running
 from andon.queue.current import CurrentJob
@@ -34,10 +35,21 @@ class _DurableSession:
         await self._step("clear_session")
 
     async def _step(self, method: str, *arguments: object) -> Any:
+        is_replayed, name = True, f"session {digest(self.session_id)}"
+
         async def use() -> Any:
+            nonlocal is_replayed
+            is_replayed = False
             return await getattr(self._session, method)(*arguments)
 
-        return await self._job.astep(f"session {method}", use)
+        # One that lives in memory has gone with the last attempt, so a replay must fill it again.
+        is_lost = shared_in(self._job)
+        if name not in is_lost:
+            is_lost[name] = self._job.attempt > 1 and not await self._session.get_items(1)
+        result = await self._job.astep(f"{name} {method}", use)
+        if is_replayed and is_lost[name] and method in ("add_items", "pop_item", "clear_session"):
+            await use()
+        return result
 
 
 class _DurableCompactingSession(_DurableSession):

@@ -16,10 +16,8 @@ from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.output import OutputContext
 from pydantic_ai.tools import ToolDefinition
 
-from andon.app import App
-from andon.db.durations import Duration
 from andon.integrations import require
-from andon.integrations.adapter import Adapter, ToolNames
+from andon.integrations.adapter import FrameworkAdapter
 from andon.integrations.call import AgentCall, enclosing, tool_call
 from andon.integrations.perform import plain
 from andon.integrations.pydantic_ai.models import guard_model
@@ -27,12 +25,13 @@ from andon.integrations.pydantic_ai.tools import (
     OutputFormat,
     ToolReturnFormat,
     can_follow_threads,
+    own_tool_names,
     run_tool,
     tool_names,
     with_threads,
 )
 from andon.integrations.run import AgentRun
-from andon.stop.guard import DEFAULT_WAIT, stop_in
+from andon.stop.guard import stop_in
 from andon.stop.scopes import scope_of
 
 T = TypeVar("T")
@@ -40,26 +39,16 @@ T = TypeVar("T")
 _running: ContextVar["GuardCapability | None"] = ContextVar("andon_pydantic_run", default=None)
 
 
-class GuardCapability(AbstractCapability[Any]):
+class GuardCapability(FrameworkAdapter, AbstractCapability[Any]):
     """Puts each run of an agent under stops, limits and budgets, with these scopes."""
 
     # Only the copy that serves one run has it.
     _run: AgentRun
+    _parent: AgentRun | None = None
+    # The gate around the model request that is under way.
+    _request: AgentCall | None = None
 
-    def __init__(
-        self,
-        app: App,
-        *scopes: str,
-        durable: bool = False,
-        rerun: ToolNames = (),
-        approve: ToolNames = (),
-        record_arguments: bool = False,
-        wait: Duration = DEFAULT_WAIT,
-    ) -> None:
-        self._adapter = Adapter(app, scopes, record_arguments, wait, durable, rerun, approve)
-        self._parent: AgentRun | None = None
-        # The gate around the model request that is under way.
-        self._request: AgentCall | None = None
+    def _prepare(self) -> None:
         require("pydantic-ai-slim", "pydantic-ai", lambda: can_follow_threads() and _reach_in())
 
     # Its base is a dataclass, to which any two of these would be equal.
@@ -74,6 +63,11 @@ class GuardCapability(AbstractCapability[Any]):
         """So that whatever another capability retries or reroutes passes the gate again."""
         return CapabilityOrdering(position="innermost")
 
+    def for_agent(self, agent: Any) -> Self:
+        """Agents may share it, so a name in its options may be the tool of any of them."""
+        self._adapter.listed.note(own_tool_names(agent))
+        return self
+
     def for_sub_agent(self) -> Self:
         """For an agent that has none of its own, and is run within this one's run."""
         inherited = copy.copy(self)
@@ -83,8 +77,7 @@ class GuardCapability(AbstractCapability[Any]):
     async def for_run(self, ctx: RunContext[Any]) -> Self:
         own, parent = copy.copy(self), self._parent
         own._run = run = AgentRun(self._adapter, parent, None if enclosing.get() else parent)
-        if store := run.open_store(self._adapter.durable and not parent):
-            store.by_content = self._adapter.durable and not store.durable
+        run.open_store(self._adapter.durable and not parent)
         await run.abegin()
         return own
 
@@ -152,7 +145,7 @@ class GuardCapability(AbstractCapability[Any]):
             id, arguments = (asked.tool_call_id, asked.args_as_dict()) if asked else ("", output)
             guarded = tool_call(run, names[0], id, plain(arguments), aliases=names[1:])
             return await run_tool(guarded, lambda: handler(output), OutputFormat())
-        if scopes & run.adapter.approve:
+        if run.must_approve(scopes):
             raise ModelRetry("It needs an approval.")  # For a partial output, this only skips it.
         return await with_threads(AgentCall(run, scopes), lambda: handler(output))
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import anyio.to_thread
 from pydantic_ai import Agent, FunctionToolset, ModelRetry, ToolFailed, ToolReturn, _utils
 from pydantic_ai.durable_exec import record_durable_unit
-from pydantic_ai.exceptions import ToolFailedError, ToolRetryError
+from pydantic_ai.exceptions import CallDeferred, ToolFailedError, ToolRetryError
 from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.output import NativeOutput, PromptedOutput, TextOutput, ToolOutput
 
@@ -23,6 +23,14 @@ from andon.integrations.perform import ResultFormat, aperform, dump_exactly, pla
 T = TypeVar("T")
 
 
+@dataclasses.dataclass
+class Deferral:
+    """Is the result of a tool that has handed its work on, and has raised `CallDeferred`."""
+
+    metadata: dict[str, Any] | None
+    kind: Any
+
+
 class ToolReturnFormat(ResultFormat[Any]):
     """Stores what a tool has returned, or has raised for the model to see."""
 
@@ -30,6 +38,8 @@ class ToolReturnFormat(ResultFormat[Any]):
         try:
             return dump_exactly(result)
         except UsageError:
+            if isinstance(result, Deferral):
+                return dump_exactly(Deferral(plain(result.metadata), result.kind))
             if not isinstance(result, ToolReturn):
                 return dump_exactly(plain(result))
             values = {
@@ -62,10 +72,13 @@ class OutputFormat(ToolReturnFormat):
 def tool_names(agent: Agent[Any, Any] | None, offered: ModelRequestParameters) -> Iterator[str]:
     """Those that the model is offered, those that are hidden for now, and output functions."""
     yield from (tool.name for tool in (*offered.function_tools, *offered.output_tools))
-    if agent:
-        for toolset in agent.toolsets:
-            yield from toolset.tools if isinstance(toolset, FunctionToolset) else ()
-        yield from _output_functions(agent.output_type)
+    yield from own_tool_names(agent) if agent else ()
+
+
+def own_tool_names(agent: Agent[Any, Any]) -> Iterator[str]:
+    for toolset in agent.toolsets:
+        yield from toolset.tools if isinstance(toolset, FunctionToolset) else ()
+    yield from _output_functions(agent.output_type)
 
 
 def _output_functions(output: object) -> Iterator[str]:
@@ -85,11 +98,16 @@ def _output_functions(output: object) -> Iterator[str]:
 async def run_tool(
     call: AgentCall, work: Callable[[], Awaitable[T]], format: ToolReturnFormat
 ) -> Any:
-    def live() -> Awaitable[T]:
+    async def live() -> T | Deferral:
         record_durable_unit(executed=True)
-        return work()
+        try:
+            return await work()
+        except CallDeferred as deferred:
+            return Deferral(deferred.metadata, deferred.kind)
 
-    return await aperform(call, live, format, with_threads)
+    if isinstance(result := await aperform(call, live, format, with_threads), Deferral):
+        raise CallDeferred(result.metadata, kind=result.kind)
+    return result
 
 
 async def with_threads(call: AgentCall, work: Callable[[], Awaitable[T]]) -> T:
