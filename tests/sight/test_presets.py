@@ -46,7 +46,19 @@ CREATE TABLE river_job (id bigserial PRIMARY KEY, state phase DEFAULT 'available
     queue text DEFAULT 'default', scheduled_at timestamptz DEFAULT now(), finalized_at timestamptz,
     CHECK ((finalized_at IS NOT NULL) = (state IN ('cancelled', 'completed'))));
 CREATE TABLE river_queue (name text, paused_at timestamptz)"""
+QUE = """
+CREATE TABLE que_jobs (id bigserial PRIMARY KEY, run_at timestamptz DEFAULT now(), job_class text,
+    error_count int DEFAULT 0, finished_at timestamptz, expired_at timestamptz);
+CREATE TABLE que_lockers (pid int)"""
+SOLID = """
+CREATE TABLE solid_queue_jobs (id bigserial PRIMARY KEY, queue_name text DEFAULT 'default',
+    scheduled_at timestamp DEFAULT timezone('UTC', now()), finished_at timestamp);
+CREATE TABLE solid_queue_ready_executions (id bigserial PRIMARY KEY, job_id int, queue_name text);
+CREATE TABLE solid_queue_claimed_executions (id bigserial PRIMARY KEY, job_id int);
+CREATE TABLE solid_queue_pauses (queue_name text)"""
 QUEUES = {
+    "que_jobs": (lambda: QUE, "DEFAULT VALUES"),
+    "solid_queue_jobs": (lambda: SOLID, "DEFAULT VALUES"),
     "river_job": (lambda: RIVER, "DEFAULT VALUES"),
     "procrastinate_jobs": (procrastinate, "(queue_name, task_name) VALUES ('q', 't')"),
     "pgqueuer": (pgqueuer, "(priority, status, entrypoint) VALUES (0, 'queued', 'e')"),
@@ -100,6 +112,17 @@ WAITS = {
             INSERT INTO _private_jobs (job_queue_id) VALUES (1)""",
         "UPDATE _private_job_queues SET locked_at = NULL",
     ),
+    "Que's running job": (
+        "que_jobs",
+        "; INSERT INTO que_jobs DEFAULT VALUES; SELECT pg_advisory_lock(1)",
+        "SELECT pg_advisory_unlock(1)",
+    ),
+    "Solid Queue's running job": (
+        "solid_queue_jobs",
+        """; INSERT INTO solid_queue_jobs DEFAULT VALUES;
+            INSERT INTO solid_queue_claimed_executions (job_id) VALUES (1)""",
+        "DELETE FROM solid_queue_claimed_executions",
+    ),
     "River's paused queue": (
         "river_job",
         "; INSERT INTO river_job DEFAULT VALUES; INSERT INTO river_queue VALUES ('default', now())",
@@ -126,6 +149,26 @@ def test_a_job_that_rightly_waits_is_no_stall(cluster, name):
         "working",
         "stalled",
     ]
+
+
+@pytest.mark.parametrize("privilege", ["DELETE", "UPDATE"])
+@pytest.mark.parametrize(
+    ("queue", "named", "closed"),
+    [
+        ("que_jobs", "que_jobs", "que_jobs"),
+        ("solid_queue_jobs", "solid_queue_jobs", "solid_queue_ready_executions"),
+        ("solid_queue_jobs", "solid_queue_ready_executions", "solid_queue_ready_executions"),
+    ],
+)
+def test_a_known_queue_that_deletes(cluster, queue, named, closed, privilege):
+    install(cluster, queue, f"; INSERT INTO {named} DEFAULT VALUES")
+    conn, watch = cluster.connect(), Watch(named)
+    assert watch.check(conn).state == Watch(named, trial=True).check(conn).state == "working"
+    cluster.run(f"REVOKE {privilege} ON {closed} FROM worker")
+    verdict = watch.check(conn)
+    assert verdict.state == "blind" and privilege in verdict.cause
+    cluster.run(verdict.fix)
+    assert watch.check(conn).state == "working"
 
 
 def test_graphile_workers_view_stands_for_its_table(cluster):

@@ -105,7 +105,7 @@ def test_with_no_queue_in_sight_a_hidden_table_is_a_finding(cluster):
         ("emails (status text DEFAULT 'pending')", True),
         ("renders (phase text CHECK (phase IN ('queued', 'running')))", True),
         ("hooks (locked_until timestamptz)", True),
-        ("solid_queue_ready_executions (job_id int)", True),
+        ("ready_queue_entries (job_id int)", True),
         ("pgboss.bam (status text DEFAULT 'pending')", False),
         ("pgqueuer_statistics (status text)", False),
         ("posts (status text DEFAULT 'draft')", False),

@@ -38,12 +38,12 @@ KNOWN_SCHEMAS = {"andon", "pgmq", *(each.home for each in presets.PRESETS)}
 ABOUT_THE_COMMAND = {*"(),=", "<>", "!=", "tg_op", "in", "and", "or", "is", "not", "true"}
 
 
-def _snake(name: str) -> str:
+def snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|\W+", "_", name.strip('"')).lower()
 
 
 def looks_like_a_queue(name: str, columns: Collection[str]) -> bool:
-    name, columns = _snake(name), [_snake(each) for each in columns]
+    name, columns = snake_case(name), [snake_case(each) for each in columns]
     if LOG_NAME.search(name):
         return False
     marks = sum(bool(CLAIM_MARK.search(each) or WORKER_MARK.search(each)) for each in columns)
@@ -57,7 +57,7 @@ def looks_like_a_queue(name: str, columns: Collection[str]) -> bool:
 
 def may_hold_jobs(relation: Relation) -> Op[bool]:
     """Nothing makes it a queue for sure, but something about it would suit one."""
-    name, columns = _snake(relation.bare_name), [_snake(each) for each in relation.column]
+    name, columns = snake_case(relation.bare_name), [snake_case(each) for each in relation.column]
     if not {"update", "delete"} & set(relation.granted) or relation.bare_schema in KNOWN_SCHEMAS:
         return False
     if (yield from is_a_log(relation)):
@@ -72,18 +72,18 @@ def may_hold_jobs(relation: Relation) -> Op[bool]:
             # An invitation is pending too, but never running.
             if values & {*WAITING} and values & ({*RUNNING} - {"active"} | {"failed", "sent"}):
                 return True
-        elif first & {*WAITING} or (STATUS.search(_snake(column)) and not first):
+        elif first & {*WAITING} or (STATUS.search(snake_case(column)) and not first):
             return True
     return False
 
 
 def has_a_logs_name(name: str) -> bool:
-    return bool(LOG_NAME.search(_snake(name.removesuffix('"'))))
+    return bool(LOG_NAME.search(snake_case(name.removesuffix('"'))))
 
 
 def keeps_finished_jobs(relation: Relation) -> bool:
     """Unless it is a known queue, whose `due` leaves them out."""
-    status = any(STATUS.search(_snake(each)) for each in relation.column)
+    status = any(STATUS.search(snake_case(each)) for each in relation.column)
     return status and not presets.recognise(relation)
 
 
@@ -94,7 +94,7 @@ def is_a_log(relation: Relation) -> Op[bool]:
     if has_a_queues_name(relation):
         return False
     allowed = {each.command for each in relation.policies if each.applies and each.permissive}
-    claimed = any(CLAIM_MARK.search(_snake(each)) for each in relation.column)
+    claimed = any(CLAIM_MARK.search(snake_case(each)) for each in relation.column)
     if relation.filtered and allowed - {"select"} == {"insert"} and not claimed:
         return True
     refused = {each.command for each in relation.rules if each.definition.endswith(" NOTHING;")}
@@ -110,7 +110,7 @@ def is_a_log(relation: Relation) -> Op[bool]:
 
 
 def has_a_queues_name(relation: Relation) -> bool:
-    return bool(QUEUE_NAME.search(_snake(relation.bare_name)))
+    return bool(QUEUE_NAME.search(snake_case(relation.bare_name)))
 
 
 def _always_stops(

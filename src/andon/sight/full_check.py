@@ -14,6 +14,7 @@ from andon.sight.checks import (
     access,
     claim_functions,
     connection,
+    deletion,
     libraries,
     other_tables,
     other_triggers,
@@ -127,8 +128,12 @@ class FullCheck:
 
     def _follow(self, context: CheckContext, layers: Sequence[Layer], claim: Claim) -> Op[Verdict]:
         relation, table, options = context.relation, layers[-1].relation, context.options
-        granted = access.is_granted(context, layers)
         found = yield from self._job_functions(context)
+        # A worker that has a function to finish its jobs with needs no DELETE of its own.
+        undeclared = options.writes is None and not claim_functions.can_delete(found)
+        if deletes := undeclared and not options.via and deletion.is_implied(context, table):
+            context.options = dataclasses.replace(options, writes=presets.DELETES)
+        granted = access.is_granted(context, layers)
         functions = found if options.via else [] if granted else claim_functions.instead(found)
         direct = not functions
         if direct:
@@ -148,6 +153,8 @@ class FullCheck:
         )
         result = merged(*results, through, (yield from other_tables.in_conditions(context)))
         result = merged(result, (yield from other_triggers.check(context)))
+        if deletes:
+            result = deletion.with_hint(result, "No column of this table marks a job as finished")
         if result.verdict and not options.via:
             others = [each for each in found if each.definer and each.function.executable]
             shown = functions if through.verdict else others
@@ -167,20 +174,25 @@ class FullCheck:
             return result.verdict
         if not readable:
             return (yield from _unseen(context, table, functions))
-        return (yield from self._look_at_rows(context, table, claim, result, direct=direct))
+        sample = yield from stuck_rows.sample_statuses(context, claim)
+        if sample and undeclared and direct and not deletes:
+            past = yield from deletion.check_by_history(context, layers, claim, sample)
+            result = worst_result(result, past)
+        return (yield from self._look_at_rows(context, table, claim, sample, result, direct=direct))
 
     def _look_at_rows(
         self,
         context: CheckContext,
         table: Relation,
         claim: Claim,
+        sample: Sequence[str | None] | None,
         so_far: CheckResult,
         *,
         direct: bool,
     ) -> Op[Verdict]:
         relation, options = context.relation, context.options
         context.held_back = yield from libraries.held_back(context)
-        statuses, harmless = yield from stuck_rows.statuses(context, claim)
+        statuses, harmless = yield from stuck_rows.check_statuses(context, claim, sample)
         locks = direct and table.is_table and bool(context.writes and options.due)
         if locks and "update" in relation.granted_whole:
             yield from context.transaction.send(f"LOCK {context.target} IN ROW EXCLUSIVE MODE")

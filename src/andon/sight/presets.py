@@ -32,9 +32,11 @@ class HoldBack(NamedTuple):
 
 class Preset(NamedTuple):
     queue: str
+    # A pattern for the table's full name.
     name: str
-    # The columns that `due` and `claim` use, and those that tell a renamed table.
+    # The columns that `due` and `claim` use.
     needs: str
+    # The columns by which a renamed table is recognised.
     marks: str
     due: str
     claim: str
@@ -204,7 +206,73 @@ PG_BOSS = Preset(
     ),
     home="pgboss",
 )
+QUE = Preset(
+    "Que",
+    r"\.que_jobs$",
+    "run_at error_count finished_at expired_at",
+    "job_class last_error_backtrace",
+    "finished_at IS NULL AND expired_at IS NULL AND run_at <= now()",
+    # It claims with an advisory lock. This is what it sets when a job fails.
+    "error_count = error_count + 1, run_at = now() + interval '4 seconds'",
+    DELETES,
+    companions=(Companion("que_lockers", "select insert delete"),),
+    holds=(
+        HoldBack(
+            "id",
+            "{job}.id IN (SELECT (classid::bigint << 32) + objid::bigint FROM pg_locks "
+            "WHERE locktype = 'advisory' AND objsubid = 1 AND database = "
+            "(SELECT oid FROM pg_database WHERE datname = current_database()))",
+        ),
+    ),
+)
+# It moves a job from one table of executions to the next, and locks a row before it deletes it.
+SOLID_QUEUE = Preset(
+    "Solid Queue",
+    r"\.solid_queue_jobs$",
+    "scheduled_at finished_at",
+    "class_name active_job_id concurrency_key",
+    "finished_at IS NULL AND (scheduled_at IS NULL OR scheduled_at <= (now() AT TIME ZONE 'UTC'))",
+    "finished_at = now()",
+    companions=(
+        Companion("solid_queue_ready_executions", "select lock delete", "insert"),
+        Companion("solid_queue_claimed_executions", "select insert delete"),
+        Companion("solid_queue_failed_executions", "select insert"),
+        Companion("solid_queue_scheduled_executions", "", EVERYTHING),
+        Companion("solid_queue_blocked_executions", "", EVERYTHING, if_used=True),
+        Companion("solid_queue_semaphores", "", EVERYTHING, if_used=True),
+        Companion("solid_queue_processes", EVERYTHING),
+        Companion("solid_queue_pauses", "select"),
+    ),
+    holds=(
+        HoldBack(
+            "queue_name",
+            _OTHER % "andon_other.queue_name = {job}.queue_name",
+            "solid_queue_pauses",
+            "queue_name",
+        ),
+        *(
+            HoldBack(
+                "id", _OTHER % "andon_other.job_id = {job}.id", f"solid_queue_{each}_executions"
+            )
+            for each in ("claimed", "failed", "blocked")
+        ),
+    ),
+)
 PRESETS = (
+    QUE,
+    SOLID_QUEUE,
+    Preset(
+        SOLID_QUEUE.queue,
+        r"\.solid_queue_ready_executions$",
+        "job_id queue_name",
+        "",
+        "true",
+        "",
+        ("delete",),
+        also="update",
+        companions=(Companion("solid_queue_jobs", "select update"), *SOLID_QUEUE.companions[1:]),
+        holds=SOLID_QUEUE.holds[:1],
+    ),
     PROCRASTINATE,
     PGQUEUER,
     OBAN,
@@ -244,14 +312,15 @@ def recognise(relation: Relation) -> Preset | None:
     if columns & ARCHIVES or not relation.is_table:
         return None
     for preset in PRESETS:
-        told = re.search(preset.name, relation.name) or set(preset.marks.split()) <= columns
+        marked = preset.marks and set(preset.marks.split()) <= columns
+        told = marked or re.search(preset.name, relation.name)
         if told and set(preset.needs.split()) <= columns:
             return preset
     return None
 
 
 def as_companion(relation: Relation) -> tuple[Preset, Companion] | None:
-    for preset in PRESETS:
+    for preset in () if recognise(relation) else PRESETS:
         for companion in preset.companions if preset.home in ("", relation.bare_schema) else ():
             if companion.name.format(jobs=preset.queue) == relation.bare_name and relation.is_table:
                 return preset, companion
@@ -278,7 +347,7 @@ def apply(options: WatchOptions, relation: Relation) -> WatchOptions:
     return dataclasses.replace(
         options,
         due=options.due or preset.due,
-        claim=options.claim or preset.claim,
+        claim=options.claim or preset.claim or None,
         writes=writes,
         also=tuple(each for each in also if writes and each not in writes),
     )

@@ -154,6 +154,12 @@ def named(context: CheckContext) -> Op[list[JobFunction]]:
     return found
 
 
+def can_delete(found: Sequence[JobFunction]) -> bool:
+    """Whether the role can delete jobs through one of these, with its owner's privileges."""
+    writes = (write for each in found if each.function.executable for write in each.writes)
+    return any(write.use.command == "delete" and write.caller.definer for write in writes)
+
+
 def beside(found: Sequence[JobFunction]) -> list[JobFunction]:
     """Those that a worker may be using, though it is taken to write to the table itself."""
     usable = [each for each in found if each.function.executable and each.certain]

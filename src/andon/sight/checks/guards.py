@@ -8,13 +8,13 @@ from andon.sight import fixes
 from andon.sight.call_graph import Caller, CallGraph
 from andon.sight.context import CheckContext
 from andon.sight.result import PASSED, CheckResult, Dependencies, merged
-from andon.sight.sql import logic, parser, plpgsql
+from andon.sight.sql import deparse, logic, parser, plpgsql
 from andon.sight.sql.catalog import Function
 from andon.sight.sql.parser import Tree
 from andon.sight.sql.plpgsql import UNKNOWN_OF_THE_ROLE, TriggerAction
 from andon.sight.sql.solver import RowCondition, Solver
-from andon.sight.sql.summary import DYNAMIC, SqlSummary
-from andon.sight.sql.syntax import Tokens, calls_function, literal, quoted, text, unquoted
+from andon.sight.sql.summary import DYNAMIC, RowFilter, SqlSummary
+from andon.sight.sql.syntax import Tokens, calls_function, joined, literal, text, unquoted
 from andon.sight.sql.transaction import sql
 from andon.sight.verdict import State
 
@@ -90,9 +90,12 @@ class CallerConditions:
             return State.UNPROVEN
         return State.BLIND if holds else None
 
-    def filtered_out(self, where: Tree, variables: Mapping[str, Tokens]) -> Op[State | None]:
-        """Blind if no row can pass on this connection, and unproven if only the rows can tell."""
-        needed = self._needed(where, variables)
+    def filtered_out(
+        self, row_filter: RowFilter, variables: Mapping[str, Tokens]
+    ) -> Op[State | None]:
+        """Blind if it keeps due jobs from this connection, and unproven if that cannot be told."""
+        on_jobs = row_filter.tables == {self._context.relation.bare_name}
+        needed = self._needed(row_filter.where, variables, by_rows=on_jobs)
         if not needed:
             return None
         transaction = self._context.transaction
@@ -102,19 +105,28 @@ class CallerConditions:
             return State.UNPROVEN
         return None if rows[0][0] else State.BLIND
 
-    def _needed(self, where: Tree, variables: Mapping[str, Tokens]) -> str:
-        """What a WHERE asks of the connection, whichever the row. Empty if it asks nothing.
+    def _needed(self, where: Tree, variables: Mapping[str, Tokens], *, by_rows: bool) -> str:
+        """What a WHERE asks of the connection, as SQL. Empty if it asks nothing.
 
         A test that depends on who the worker is, and that cannot be worked out, comes to NULL.
+        With `by_rows`, every due job has to pass it, so that the jobs themselves can be asked.
         """
         kind, node = parser.only(where)
         if kind == "BoolExpr":
-            parts = [self._needed(each, variables) for each in node["args"]]
-            if node["boolop"] == "NOT_EXPR":
-                return f"NOT ({parts[0]})" if self._value(node["args"][0], variables) else ""
-            if node["boolop"] == "OR_EXPR" and not all(parts):
-                return ""
-            word = node["boolop"].removesuffix("_EXPR")
+            word, tests = node["boolop"].removesuffix("_EXPR"), node["args"]
+            parts = [
+                self._needed(each, variables, by_rows=by_rows and word == "AND") for each in tests
+            ]
+            if word == "NOT":
+                return f"NOT ({parts[0]})" if self._value(tests[0], variables) else ""
+            if word == "OR" and any(parts) and not all(parts):
+                others = [test for test, part in zip(tests, parts, strict=True) if not part]
+                enough = self._let_every_job_through(others) if by_rows else ""
+                personal = [test for test in tests if test not in others]
+                # A way in for some roles, as in `is_admin() OR queue = $1`, hides no user's jobs.
+                if not (enough or "ColumnRef" in dict(parser.walk(personal))):
+                    return ""
+                parts.append(enough or "NULL::boolean")
             return f" {word} ".join(f"({each})" for each in parts if each)
         if kind == "NullTest" and (value := self._value(node["arg"], variables)):
             return f"{value} {node['nulltesttype'].replace('_', ' ')}"
@@ -135,9 +147,21 @@ class CallerConditions:
         names |= {word for name in names for word in variables.get(name, ())}
         return "NULL::boolean" if names & self.words - {"current_setting", *ROLE_WORDS} else ""
 
+    def _let_every_job_through(self, alternatives: Sequence[Tree]) -> str:
+        """Whether each due job passes one of these tests, as SQL. Empty if we cannot ask that."""
+        context, relation = self._context, self._context.relation
+        columns = {unquoted(name): name for name in relation.column}
+        tests = [deparse.row_test(each, columns) for each in alternatives]
+        readable = relation.schema_usable and "select" in relation.granted_whole
+        # A function's owner may see rows that this role does not.
+        if not (readable and all(tests)) or (self._caller.definer and relation.filtered):
+            return ""
+        missed = f"{context.options.wanted_now} AND ({text(joined('OR', tests))}) IS NOT TRUE"
+        return f"NOT EXISTS (SELECT FROM {context.target} WHERE {missed})"
+
     def _value(self, node: Tree, variables: Mapping[str, Tokens]) -> str:
         """A value that depends on who the worker is, as SQL. Empty for any other."""
-        found = _spelled(node, variables)
+        found = deparse.value(node, variables)
         return f"({text(found)})" if self.matters_in(found) and not self._cannot_ask(found) else ""
 
     def finding(self, state: State, cause: str) -> CheckResult:
@@ -167,43 +191,6 @@ class CallerConditions:
         return CheckResult(
             None, self._answers | Dependencies(values=values, evaluated=bool(values))
         )
-
-
-def _spelled(node: Tree, variables: Mapping[str, Tokens]) -> Tokens:
-    """A constant, a known variable or a call with such arguments. Empty for anything else."""
-    if (constant := parser.constant(node)) is not None:
-        return (literal(constant),)
-    kind, fields = parser.only(node)
-    if kind == "A_Const" and "boolval" in fields:
-        return (str(fields["boolval"].get("boolval", False)).lower(),)
-    if kind == "ColumnRef":
-        return variables.get(".".join(parser.names(fields["fields"])), ())
-    if kind == "TypeCast" and (inner := _spelled(fields["arg"], variables)):
-        kind = ".".join(map(quoted, parser.names(fields["typeName"]["names"])))
-        # An emptied setting would fail the cast, and a type of array needs its brackets.
-        is_json = "json" in kind and "arrayBounds" not in fields["typeName"]
-        return (
-            ("nullif", "(", *inner, "::", "text", ",", "''", ")", "::", kind) if is_json else inner
-        )
-    if kind == "SubLink" and fields["subLinkType"] == "EXPR_SUBLINK":
-        select = fields["subselect"]["SelectStmt"]
-        if select.get("targetList") and "fromClause" not in select:
-            return _spelled(select["targetList"][0]["ResTarget"]["val"], variables)
-    if kind == "A_Expr" and (operator := parser.names(fields["name"])[0]) in ("->", "->>"):
-        left, right = (_spelled(fields[side], variables) for side in ("lexpr", "rexpr"))
-        return ("(", *left, operator, *right, ")") if left and right else ()
-    if kind == "A_Expr" and fields["kind"] == "AEXPR_NULLIF":
-        return _call(("nullif",), [fields["lexpr"], fields["rexpr"]], variables)
-    if kind == "FuncCall":
-        name = [word for each in parser.names(fields["funcname"]) for word in (".", quoted(each))]
-        return _call(tuple(name[1:]), fields.get("args", ()), variables)
-    return ()
-
-
-def _call(name: Tokens, arguments: Sequence[Tree], variables: Mapping[str, Tokens]) -> Tokens:
-    spelled = [_spelled(each, variables) for each in arguments]
-    listed = [word for each in spelled for word in (",", *each)][1:]
-    return (*name, "(", *listed, ")") if all(spelled) else ()
 
 
 def of_functions(context: CheckContext, graph: CallGraph) -> Op[CheckResult]:
@@ -252,14 +239,16 @@ def _of_function(
                 continue
             asks = conditions.matters_in(action.when)
             runs = (yield from conditions.holds(action.when)) if asks else True
-            for tables, where in action.sql.filters if runs is not False else ():
-                if context.relation.bare_name in tables and (
-                    state := (yield from conditions.filtered_out(where, action.variables))
+            for row_filter in action.sql.filters if runs is not False else ():
+                if context.relation.bare_name in row_filter.tables and (
+                    state := (yield from conditions.filtered_out(row_filter, action.variables))
                 ):
                     changes = graph.writes_to(context.relation.family)
                     sure = bool(state is State.BLIND and runs and changes)
-                    gets = "gets" if sure else "may get"
-                    cause = f'{name} picks jobs by who calls it, and role "{role}" {gets} none'
+                    hides = "hides" if sure else "may hide"
+                    cause = (
+                        f'{name} picks jobs by who calls it, and {hides} jobs from role "{role}"'
+                    )
                     return conditions.finding(State.BLIND if sure else State.UNPROVEN, cause)
             if graph.writes_to(context.relation.family):
                 reached.append(
@@ -279,9 +268,9 @@ def of_view(
         return PASSED
     conditions = CallerConditions(context, graph, caller)
     yield from conditions.learn_functions()
-    for _, where in read.filters:
-        if (yield from conditions.filtered_out(where, {})):
-            cause = f"{name} picks rows by who reads it, and may show the worker none"
+    for row_filter in read.filters:
+        if (yield from conditions.filtered_out(row_filter, {})):
+            cause = f"{name} picks rows by who reads it, and may hide some from the worker"
             return conditions.finding(State.UNPROVEN, cause)
     return (yield from conditions.passed())
 

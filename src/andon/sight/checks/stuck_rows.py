@@ -155,11 +155,11 @@ def newest(relation: Relation) -> str:
     return f"ORDER BY {key.name} DESC" if key and key.category == "N" and key.readable else ""
 
 
-def statuses(context: CheckContext, claim: Claim) -> Op[tuple[CheckResult, list[str]]]:
-    """Also returns the statuses that are harmless. A cached check lets only those pass."""
+def sample_statuses(context: CheckContext, claim: Claim) -> Op[list[str | None] | None]:
+    """The statuses of the first rows and the newest. None if they tell nothing."""
     status, relation, declared = claim.status, context.relation, context.options.statuses
     if not (status and claim.verbatim) or (status.category == "N" and declared is None):
-        return PASSED, []
+        return None
     order = newest(relation)
     if not order and relation.addressable and relation.kind == "r":
         [(pages,)] = yield from context.transaction.fetch(sql("pages"), [relation.oid])
@@ -168,18 +168,26 @@ def statuses(context: CheckContext, claim: Claim) -> Op[tuple[CheckResult, list[
     found = yield from context.transaction.attempt(
         context.transaction.fetch(sql("statuses", limit=STATUS_SAMPLE, recent=RECENT, **parts))
     )
-    if isinstance(found, DatabaseError):
+    return None if isinstance(found, DatabaseError) else [value for (value,) in found]
+
+
+def check_statuses(
+    context: CheckContext, claim: Claim, found: Sequence[str | None] | None
+) -> Op[tuple[CheckResult, list[str]]]:
+    """Also returns the statuses that are harmless. A cached check lets only those pass."""
+    status, relation, declared = claim.status, context.relation, context.options.statuses
+    if not status or found is None:
         return PASSED, []
     harmless = [*claim.waiting, *(declared or (*RUNNING[:2], *FINISHED[:2], *SET_ASIDE[:1]))]
     meant = claim.waiting[0]
     allowed = status.labels or strings(tokens(relation.checks or ""))
     result = PASSED
-    for (value,) in found:
+    for value in found:
         if value in claim.waiting or value in (declared or ()):
             continue
         misspelt = value is not None and any(_alike(value, each) for each in claim.waiting)
-        synonym = value is None or (value.lower() in WAITING and value not in allowed)
-        if not (misspelt or synonym or declared is not None):
+        synonym = (value or "").lower() in WAITING and value not in allowed
+        if value is not None and not (misspelt or synonym or declared is not None):
             harmless.append(value)
             continue
         result = CheckResult(result.verdict)

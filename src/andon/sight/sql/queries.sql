@@ -412,6 +412,10 @@ SELECT DISTINCT status::text FROM (
     UNION ALL (SELECT {status} FROM {target} {newest} LIMIT {recent})
 ) sample (status) LIMIT 200;
 
+-- name: past_writes
+SELECT sum(pg_stat_get_tuples_updated(member))::bigint, sum(pg_stat_get_tuples_deleted(member))::bigint
+FROM unnest($1::bigint[]::oid[]) member;
+
 -- name: request_claims
 SELECT concat(current_setting('request.jwt.claims', true), current_setting('request.jwt.claim.role', true));
 
