@@ -68,11 +68,11 @@ def test_a_night_s_incident_by_keyboard(page, board, start_worker, app, sql, url
     assert "token" not in page.url
     tasks = start_worker("--name", "night-1", "--scope", "zone:eu-1").module
     expect(headline(page)).to_have_text("All is well")
-    lamp = page.locator(".zone", has_text="eu-1").locator("li", has_text="night-1")
-    expect(lamp).to_contain_text("idle")
+    tile = page.locator(".zone", has_text="eu-1").locator("li", has_text="night-1")
+    expect(tile).to_contain_text("idle")
 
     sql(url, "ALTER TABLE andon.jobs ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY")
-    expect(lamp).to_contain_text("blind")
+    expect(tile).to_contain_text("blind")
     expect(page.locator(".banner.bad")).to_be_visible()
     expect(page.locator(".problem").first).to_contain_text("row-level security applies")
     sql(url, page.locator(".problem pre").first.inner_text())
@@ -126,15 +126,15 @@ def test_a_receipt_fills_in_and_a_lost_board_says_so(page, board, app):
     app.resume("agent:aria", 1)
 
     page.goto(board.url)
-    lamp, lost = page.locator(".banner .lamp"), page.get_by_role("alert")
+    icon, lost = page.locator(".banner .icon"), page.get_by_role("alert")
     expect(headline(page)).to_have_text("All is well")
-    green = lamp.evaluate("lamp => getComputedStyle(lamp).backgroundColor")
+    green = icon.evaluate("icon => getComputedStyle(icon).backgroundColor")
     board.process.signal(signal.SIGSTOP)
     expect(lost).to_contain_text("not live")
-    expect(lamp).not_to_have_css("background-color", green)
+    expect(icon).not_to_have_css("background-color", green)
     board.process.signal(signal.SIGCONT)
     expect(lost).to_be_hidden()
-    expect(lamp).to_have_css("background-color", green)
+    expect(icon).to_have_css("background-color", green)
 
 
 def test_users_text_stays_text_and_fits_a_phone(page, board, start_worker, app, until):

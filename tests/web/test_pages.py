@@ -30,7 +30,7 @@ def test_stopping_needs_no_jobs(board, app, url, fault, holds, said):
         overview = client.get("/").text
         assert said in overview
         assert GREEN not in overview
-        assert 'class="lamps"' in overview
+        assert 'class="executors"' in overview
         assert "Stop all</button>" in client.get("/stop?scope=all").text
         receipt = client.post("/stop", data={"scope": "all"}, follow_redirects=True)
         assert "Stop 1" in receipt.text
