@@ -99,12 +99,8 @@ class WatchLoop:
             try:
                 with connect_with_backoff(self._url) as conn:
                     while True:
-                        self._report(
-                            [
-                                each.verdict
-                                for each in self._checks.run(conn, queues_only=True).findings
-                            ]
-                        )
+                        report = self._checks.run(conn, queues_only=True)
+                        self._report([each.verdict for each in report.findings])
                         time.sleep(self._interval)
             except AndonError as error:
                 # At the start it is a typing mistake. Later it is news, such as a dropped table.

@@ -124,9 +124,11 @@ class Audit:
                 others.remove(relation)
         read = []
         for relation in () if queues and queues_only else others:
-            options = WatchOptions(relation.name, writes=(), via=(), auditing=True)
-            options = dataclasses.replace(
-                options,
+            options = WatchOptions(
+                relation.name,
+                writes=(),
+                via=(),
+                auditing=True,
                 timeout=self._options.timeout,
                 database=self._options.database,
                 trusts_view=True,

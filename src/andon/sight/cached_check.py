@@ -10,7 +10,7 @@ from andon.sight.checks.connection import FORGOTTEN_SECONDS
 from andon.sight.context import CheckContext
 from andon.sight.result import Dependencies
 from andon.sight.sql.catalog import Column, Relation
-from andon.sight.sql.syntax import calls_function, literal, split, tokens, unquoted
+from andon.sight.sql.syntax import calls_function, literal, tokens, unquoted
 from andon.sight.sql.transaction import CheckTransaction, sql
 from andon.sight.verdict import State, Verdict
 
@@ -19,6 +19,10 @@ PROOF_SECONDS = 30.0
 NEWEST = 10
 # A function takes at most 100, and concat_ws spends one on its separator.
 MOST_ARGUMENTS = 99
+FRESH_TRANSACTION = {
+    "current_setting('transaction_isolation')": "read committed",
+    f"statement_timestamp() - now() < '{FORGOTTEN_SECONDS} s'": "t",
+}
 
 
 class CachedCheck:
@@ -33,7 +37,7 @@ class CachedCheck:
     ) -> None:
         self._expires = time.monotonic() + PROOF_SECONDS
         self._verdicts = {state: context.verdict(state) for state in (State.IDLE, State.WORKING)}
-        relation, options, target = context.relation, context.options, context.target
+        options = context.options
         facts = _of_connection(context) | dict(dependencies.values)
         for each in dependencies.relations:
             facts |= _of_relation(context, each, with_columns=dependencies.evaluated)
@@ -45,56 +49,63 @@ class CachedCheck:
             or calls_function(context.wanted or tokens(options.wanted))
             or any(each.kind == "v" for each in dependencies.relations)
         )
-        # One comparison is cheaper to plan than many.
-        name = relation.name if len(split(tokens(options.table), ".")) > 1 else relation.alias
-        tests = [
-            f"oid = {literal(name)}::regclass::oid",
-            f"{_concatenated(list(facts))} = {literal(' '.join(facts.values()))}",
-        ]
-        if options.canary:
-            tests.append(f"EXISTS ({options.canary})")
-        if status and known and (recent := _recent(relation)):
-            members = (
-                each.replace("\\", "\\\\").replace('"', '\\"') for each in dict.fromkeys(known)
+        # By whether the check runs inside the caller's transaction.
+        self._questions = {
+            inside: _questions(
+                context, facts | FRESH_TRANSACTION if inside else facts, status, known
             )
-            values = literal('{"' + '","'.join(members) + '"}')
-            tests.append(f"ARRAY(SELECT {status.name}::text FROM {target} {recent}) <@ {values}")
-        proof = "SELECT FROM pg_class WHERE " + " AND ".join(tests)
-        due = f"FROM {target} WHERE {context.due_now}"
-        settings = context.planner_settings
-        # Usually nothing is due at all, which is cheaper to ask than whether jobs rightly wait.
-        self._questions = [
-            (State.IDLE, [*settings, f"{proof} AND NOT EXISTS (SELECT FROM {target} WHERE {rows})"])
-            for rows in dict.fromkeys((options.wanted_now, context.due_now))
-        ]
-        if relation.addressable and "update" in relation.granted_whole:
-            free = f"xmax = 0 AND ({options.wanted})"
-            sample = f"SELECT ({free}) IS TRUE {due} LIMIT {stuck_rows.SAMPLE}"
-            lock = f"LOCK {target} IN ROW EXCLUSIVE MODE"
-            question = f"{proof} AND (SELECT every(free) FROM ({sample}) due (free))"
-            self._questions.insert(1, (State.WORKING, [*settings, lock, question]))
+            for inside in (False, True)
+        }
 
     def take(self, transaction: CheckTransaction) -> Op[Verdict | None]:
         """None if it takes a full check to tell."""
         if time.monotonic() > self._expires:
             return None
-        questions = self._questions
-        for at, (state, (*first, question)) in enumerate(questions):
-            if transaction.connection.inside:
-                question += (
-                    " AND concat(current_setting('transaction_isolation'),"
-                    f" statement_timestamp() - now() < '{FORGOTTEN_SECONDS} s') = 'read committedt'"
-                )
+        questions = self._questions[transaction.connection.inside]
+        for at, (state, statements) in enumerate(questions):
             try:
-                if (yield from transaction.ask(*first, question, harmless=self._harmless)):
+                if (yield from transaction.ask(*statements, harmless=self._harmless)):
                     # The next check starts with the question that this one ended on.
-                    self._questions = questions[at:] + questions[:at]
+                    questions[:] = questions[at:] + questions[:at]
                     return self._verdicts[state]
             except Unreachable:
                 raise
             except DatabaseError:
                 break
         return None
+
+
+def _questions(
+    context: CheckContext, facts: Mapping[str, str], status: Column | None, known: Sequence[str]
+) -> list[tuple[State, list[str]]]:
+    """Statements whose last returns a row if the facts hold and the queue is in that state."""
+    relation, options, target = context.relation, context.options, context.target
+    name = relation.name if options.names_schema else relation.alias
+    # One comparison is cheaper to plan than many.
+    tests = [
+        f"oid = {literal(name)}::regclass::oid",
+        f"{_concatenated(list(facts))} = {literal(' '.join(facts.values()))}",
+    ]
+    if options.canary:
+        tests.append(f"EXISTS ({options.canary})")
+    if status and known and (recent := _recent(relation)):
+        members = (each.replace("\\", "\\\\").replace('"', '\\"') for each in dict.fromkeys(known))
+        values = literal('{"' + '","'.join(members) + '"}')
+        tests.append(f"ARRAY(SELECT {status.name}::text FROM {target} {recent}) <@ {values}")
+    proof = "SELECT FROM pg_class WHERE " + " AND ".join(tests)
+    settings = context.planner_settings
+    # Usually nothing is due at all, which is cheaper to ask than whether jobs rightly wait.
+    questions = [
+        (State.IDLE, [*settings, f"{proof} AND NOT EXISTS (SELECT FROM {target} WHERE {rows})"])
+        for rows in dict.fromkeys((options.wanted_now, context.due_now))
+    ]
+    if relation.addressable and "update" in relation.granted_whole:
+        free = f"(xmax = 0 AND ({options.wanted})) IS TRUE"
+        sample = f"SELECT {free} FROM {target} WHERE {context.due_now} LIMIT {stuck_rows.SAMPLE}"
+        lock = f"LOCK {target} IN ROW EXCLUSIVE MODE"
+        question = f"{proof} AND (SELECT every(free) FROM ({sample}) due (free))"
+        questions.insert(1, (State.WORKING, [*settings, lock, question]))
+    return questions
 
 
 def _concatenated(expressions: Sequence[str]) -> str:
@@ -130,7 +141,7 @@ def _of_connection(context: CheckContext) -> dict[str, str]:
         facts["current_setting('transaction_read_only')"] = "off"
     if context.options.database:
         facts["current_database()"] = environment.database
-    if len(split(tokens(context.options.table), ".")) == 1:
+    if not context.options.names_schema:
         facts["current_schemas(false)"] = environment.schemas
     return facts
 
@@ -140,7 +151,6 @@ def _of_relation(
 ) -> dict[str, str]:
     """The cached check selects from the top relation's own row in pg_class."""
     oid = f"'{relation.oid}'::oid"
-    family = "'{" + ",".join(map(str, relation.family)) + "}'::oid[]"
     stamps, facts = dict(relation.stamps), {}
     top = relation.oid == context.relation.oid
     if top:
@@ -166,5 +176,6 @@ def _of_relation(
     else:
         stamps.pop("policies", None)
     return facts | {
-        sql(f"stamp_{name}", oid=oid, family=family): value for name, value in stamps.items()
+        sql(f"stamp_{name}", oid=oid, family=relation.family_sql): value
+        for name, value in stamps.items()
     }

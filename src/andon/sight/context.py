@@ -9,7 +9,7 @@ from andon.sight import fixes
 from andon.sight.call_graph import Caller, CallFollower
 from andon.sight.sql import catalog
 from andon.sight.sql.catalog import Privileges, Relation
-from andon.sight.sql.syntax import Tokens, live, portable
+from andon.sight.sql.syntax import Tokens, live, portable, split, tokens
 from andon.sight.sql.transaction import CheckTransaction
 from andon.sight.verdict import State, Verdict
 
@@ -40,6 +40,11 @@ class WatchOptions:
     # An audit chose its role on purpose, and gets no second check.
     auditing: bool = False
     after_empty_poll: bool = False
+
+    @property
+    def names_schema(self) -> bool:
+        """If not, the search path decides which table is meant."""
+        return len(split(tokens(self.table), ".")) > 1
 
     @property
     def wanted(self) -> str:

@@ -20,6 +20,7 @@ RESET_ROLE = "SET ROLE NONE;"
 TERMINATE = (
     "SELECT pg_terminate_backend(pid, 5000) FROM pg_locks WHERE pid = %s AND virtualxid = %s;"
 )
+GIVE_A_CANARY = "Or give a canary: a query that returns a row only if the claim can work."
 USE_OWN_KEY = "Connect with the service key, or as a role of the worker's own."
 
 

@@ -70,12 +70,11 @@ class FullCheck:
             name = self.relation.name if self.relation else self._options.table
             if error.sqlstate == LOCKED:
                 oid = self.relation.oid if self.relation else self._oid
-                oids = [
-                    row[0] for row in (yield from self._transaction.fetch(sql("underlying"), oid))
-                ]
-                who, fix = stuck_rows.describe_holders(
-                    (yield from stuck_rows.holders(oids, stuck_rows.TABLE_LOCKS)), name
+                rows = yield from self._transaction.fetch(sql("underlying"), oid)
+                holders = yield from stuck_rows.holders(
+                    [row[0] for row in rows], stuck_rows.TABLE_LOCKS
                 )
+                who, fix = stuck_rows.describe_holders(holders, name)
                 state, cause = State.STALLED, f"{who} has locked {name}, so every poll waits"
             elif error.sqlstate == TIMED_OUT:
                 state = State.UNPROVEN
@@ -127,6 +126,7 @@ class FullCheck:
         return (yield from self._follow(context, layers, claim))
 
     def _follow(self, context: CheckContext, layers: Sequence[Layer], claim: Claim) -> Op[Verdict]:
+        """Check the worker's whole way to the jobs: directly, or through functions."""
         relation, table, options = context.relation, layers[-1].relation, context.options
         found = yield from self._job_functions(context)
         # A worker that has a function to finish its jobs with needs no DELETE of its own.

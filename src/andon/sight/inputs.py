@@ -4,10 +4,7 @@ from andon.db.ops import Op
 from andon.errors import DatabaseError, UsageError
 from andon.sight.context import CheckContext
 from andon.sight.sql.syntax import joined, on_row, split, text, tokens, unquoted
-from andon.sight.sql.transaction import DENIED, TIMED_OUT, CheckTransaction, sql
-
-# A syntax error, and a table, column or function that does not exist.
-MISTAKES = ("42601", "42P01", "42703", "42883")
+from andon.sight.sql.transaction import DENIED, MISTAKES, TIMED_OUT, CheckTransaction, sql
 
 
 def resolve(transaction: CheckTransaction, name: str) -> Op[int]:

@@ -56,10 +56,11 @@ def worst(*verdicts: Verdict | None) -> Verdict | None:
 
 
 def worst_result(*results: CheckResult) -> CheckResult:
-    dependencies: Dependencies | None = Dependencies()
-    for _, each in results:
+    found, dependencies = PASSED
+    for verdict, each in (result for result in results if result is not PASSED):
+        found = worst(found, verdict) if verdict else found
         dependencies = dependencies | each if dependencies and each else None
-    return CheckResult(worst(*(each.verdict for each in results)), dependencies)
+    return CheckResult(found, dependencies)
 
 
 def merged(*results: CheckResult) -> CheckResult:
@@ -81,6 +82,12 @@ def as_a_doubt(result: CheckResult) -> CheckResult:
     if not result.verdict:
         return result
     return CheckResult(dataclasses.replace(result.verdict, state=State.UNPROVEN))
+
+
+def trigger_values(relation: Relation) -> dict[str, str]:
+    """What shows that a relation still has the same triggers."""
+    stamp = relation.stamps.get("triggers")
+    return {sql("stamp_triggers", family=relation.family_sql): stamp} if stamp else {}
 
 
 def policy_values(relation: Relation) -> dict[str, str]:

@@ -11,7 +11,7 @@ from andon.sight.context import CheckContext
 from andon.sight.result import PASSED, CheckResult, worst
 from andon.sight.sql.catalog import Relation
 from andon.sight.sql.syntax import literal, tokens
-from andon.sight.sql.transaction import Plan, nodes, sql
+from andon.sight.sql.transaction import DENIED, Plan, nodes, sql
 from andon.sight.verdict import Verdict
 
 # A poll's transaction is younger than the first. One older than the second has been forgotten.
@@ -191,7 +191,7 @@ def _canary(context: CheckContext) -> Op[Verdict | None]:
         context.transaction.fetch(context.options.canary)
     )
     yield from context.transaction.undo()
-    if isinstance(found, DatabaseError) and found.sqlstate != "42501":
+    if isinstance(found, DatabaseError) and found.sqlstate != DENIED:
         raise found
     if found and not isinstance(found, DatabaseError):
         return None

@@ -11,7 +11,7 @@ from andon.sight.result import PASSED, CheckResult, Dependencies, merged
 from andon.sight.sql import deparse, logic, parser, plpgsql
 from andon.sight.sql.catalog import Function
 from andon.sight.sql.parser import Tree
-from andon.sight.sql.plpgsql import UNKNOWN_OF_THE_ROLE, TriggerAction
+from andon.sight.sql.plpgsql import UNKNOWN_OF_THE_ROLE, FunctionAction
 from andon.sight.sql.solver import RowCondition, Solver
 from andon.sight.sql.summary import DYNAMIC, RowFilter, SqlSummary
 from andon.sight.sql.syntax import Tokens, calls_function, joined, literal, text, unquoted
@@ -83,7 +83,7 @@ class CallerConditions:
             each.changes_settings for each in self._graph.summaries
         )
 
-    def refusal(self, action: TriggerAction) -> Op[State | None]:
+    def refusal(self, action: FunctionAction) -> Op[State | None]:
         """An error about a job or an argument is no concern here, unless it is sure to come."""
         holds = yield from self.holds(action.when)
         if holds is None and self.matters_in(action.branch):
@@ -174,9 +174,7 @@ class CallerConditions:
         if state is State.UNPROVEN:
             if context.options.canary:
                 return CheckResult()
-            advice.append(
-                "Or give a canary: a query that returns a row only if the claim can work."
-            )
+            advice.append(fixes.GIVE_A_CANARY)
         # PostgREST would give this role the claims of its key.
         if settings and context.options.auditing and role == fixes.SERVICE_ROLE:
             state = State.UNPROVEN
@@ -216,7 +214,7 @@ def _of_function(
     outermost: bool,
 ) -> Op[CheckResult]:
     role, name = context.environment.role, f"function {function.name}"
-    actions = [TriggerAction("run", ("true",), sql=function.summary)]
+    actions = [FunctionAction("run", ("true",), sql=function.summary)]
     try:
         if function.language == "plpgsql":
             actions = plpgsql.function_actions(

@@ -71,18 +71,13 @@ def in_conditions(context: CheckContext) -> Op[CheckResult]:
 
 
 def not_understood(context: CheckContext, graph: CallGraph) -> CheckResult:
-    if not graph.not_understood:
+    if not graph.not_understood or context.options.canary:
         return PASSED
     cause = f"{graph.not_understood[0]}, so what the claim needs cannot be told"
     advice = (
-        "Audit the tables that it uses by name, as the role that runs it.\n"
-        "Or give a canary: a query that returns a row only if the claim can work."
+        f"Audit the tables that it uses by name, as the role that runs it.\n{fixes.GIVE_A_CANARY}"
     )
-    return (
-        PASSED
-        if context.options.canary
-        else CheckResult(context.unproven(cause, fixes.advice(advice)))
-    )
+    return CheckResult(context.unproven(cause, fixes.advice(advice)))
 
 
 def of_graph(

@@ -9,33 +9,28 @@ from andon.sight.checks import guards, other_tables
 from andon.sight.checks.guards import CallerConditions
 from andon.sight.checks.triggers import HARMLESS
 from andon.sight.context import CheckContext, OtherWrite
-from andon.sight.result import CheckResult, Dependencies, as_a_doubt, merged
-from andon.sight.sql import catalog, parser, plpgsql, summary
-from andon.sight.sql.catalog import OnWrites, Trigger
-from andon.sight.sql.plpgsql import TriggerAction
+from andon.sight.result import PASSED, CheckResult, Dependencies, as_a_doubt, merged, trigger_values
+from andon.sight.sql import parser, plpgsql, summary
+from andon.sight.sql.catalog import Trigger
+from andon.sight.sql.plpgsql import FunctionAction
 from andon.sight.sql.row_changes import changes_settled
 from andon.sight.sql.syntax import Tokens, joined, literal, quoted, unquoted
-from andon.sight.sql.transaction import sql
 
 
 def check(context: CheckContext) -> Op[CheckResult]:
     """What it finds is a doubt, since the claim may never get to that write or care about it."""
     results = []
-    tables: dict[int, OnWrites] = {}
     # The list grows as triggers are read.
     for write in context.other_writes:
-        if write.oid not in tables:
-            tables[write.oid] = table = yield from catalog.on_writes(write.oid)
-            family = literal("{" + ",".join(map(str, table.family)) + "}") + "::oid[]"
-            # The cached check already watches the triggers of the jobs table.
-            if write.oid != context.relation.oid:
-                stamp = {sql("stamp_triggers", family=family): table.stamp}
-                results.append(CheckResult(None, Dependencies(values=stamp)))
-        if write.command in tables[write.oid].replaced:
-            found = yield from context.privileges([write.oid], write.caller.role)
-            rule = f"a rule on {found[write.oid].name} runs instead of the {write.command.upper()}"
-            results.append(_doubt(context, rule))
-        for trigger in tables[write.oid].triggers:
+        table = context.relation
+        # The cached check already watches the triggers of the jobs table.
+        if write.oid != table.oid:
+            table = yield from context.other_relation(write.oid, write.caller.role)
+            results.append(CheckResult(None, Dependencies(values=trigger_values(table))))
+        if any(rule.command == write.command for rule in table.all_rules):
+            cause = f"a rule on {table.name} runs instead of the {write.command.upper()}"
+            results.append(_doubt(context, cause))
+        for trigger in table.all_triggers:
             if _fires(context, trigger, write):
                 results.append((yield from _of_trigger(context, trigger, write)))
     return merged(*results)
@@ -55,7 +50,7 @@ def _doubt(context: CheckContext, cause: str) -> CheckResult:
     """No fix switches such a trigger off, since it may be what protects its table."""
     if context.options.canary:
         return CheckResult()
-    advice = "Correct it, or give a canary: a query that returns a row only if the claim can work."
+    advice = f"Correct it. {fixes.GIVE_A_CANARY}"
     cause = f"{cause} that the worker needs"
     return CheckResult(context.unproven(cause, fixes.advice(advice)))
 
@@ -67,7 +62,7 @@ def _of_trigger(context: CheckContext, trigger: Trigger, write: OtherWrite) -> O
             trigger.function in HARMLESS or trigger.timing == "after"
         )
         unread = f"{name} cannot be read, and fires on the {command}"
-        return CheckResult(None, Dependencies()) if harmless else _doubt(context, unread)
+        return PASSED if harmless else _doubt(context, unread)
     owner = trigger.bare_owner if trigger.definer else None
     caller = write.caller.entering(trigger.function, owner, trigger.settings)
     whole = summary.of_function(trigger.source, trigger.language, plpgsql.SIGNATURE)
@@ -123,6 +118,6 @@ def _for_write(when: Tokens, write: OtherWrite) -> Tokens:
     return tuple(literal(write.command.upper()) if word == "tg_op" else word for word in when)
 
 
-def _cancels(trigger: Trigger, action: TriggerAction, write: OtherWrite) -> bool:
+def _cancels(trigger: Trigger, action: FunctionAction, write: OtherWrite) -> bool:
     returns = action.kind == "return" and trigger.timing != "after"
     return returns and not plpgsql.lets_through(action.value, write.command)

@@ -90,7 +90,7 @@ def of_policies(context: CheckContext, layer: Layer, claim: Claim) -> Iterator[R
             yield from _policies(layer, command, using, step, None)
     if "update" in writes:
         # A failed WITH CHECK is an error that the worker will see, so a doubt is no news.
-        yield from (g for g in _policies(layer, "update", check, "claim", claim) if g.sure)
+        yield from (each for each in _policies(layer, "update", check, "claim", claim) if each.sure)
     if "delete" in context.options.also:
         yield from _policies(layer, "delete", using, "complete", claim)
     if "insert" in context.options.also:

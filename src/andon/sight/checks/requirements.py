@@ -18,7 +18,7 @@ from andon.sight.sql import catalog, logic
 from andon.sight.sql.logic import ANYTHING, NULL, Node
 from andon.sight.sql.solver import RowCondition, Solver
 from andon.sight.sql.syntax import ROW, Tokens, columns_of, joined, live, text
-from andon.sight.sql.transaction import TIMED_OUT, sql
+from andon.sight.sql.transaction import DENIED, MISTAKES, TIMED_OUT, sql
 from andon.sight.verdict import Verdict
 
 # A count that takes longer than this is followed by a rest of so many times its length.
@@ -68,19 +68,22 @@ class RequirementCheck:
             if solver.possible(wanted, logic.fails(tree))
         }
         self._trees = {
-            g: failing[_likeness(g)] for g in self._requirements if _likeness(g) in failing
+            each: failing[_likeness(each)]
+            for each in self._requirements
+            if _likeness(each) in failing
         }
         if not self._trees:
             values = None if context.options.auditing else (yield from solver.present_values())
             if values is None:
                 return CheckResult()
             return CheckResult(None, Dependencies(values=values, evaluated=True))
-        shut = {key for key, tree in failing.items() if not solver.possible(wanted, tree)}
-        closed = [each for each in self._trees if _likeness(each) in shut]
+        # The requirements that no due job at all can meet.
+        impossible = {key for key, tree in failing.items() if not solver.possible(wanted, tree)}
+        closed = [each for each in self._trees if _likeness(each) in impossible]
         sure = [each for each in self._trees if each.sure]
         if first := [each for each in closed if each.sure][:1]:
             return CheckResult((yield from self._found(first, "none")))
-        if len(failing) > 1 and not solver.possible(wanted, *(self._trees[g] for g in sure)):
+        if len(failing) > 1 and not solver.possible(wanted, *(self._trees[each] for each in sure)):
             return CheckResult((yield from self._found(sure, "none")))
         by_rows = yield from self._rate_limited(solver.answers)
         return CheckResult(worst(by_rows, self._doubt(closed)))
@@ -205,24 +208,14 @@ class RequirementCheck:
             )
         )
         if isinstance(failing, DatabaseError):
-            beyond_us = requirement.trigger or failing.sqlstate in (
-                "42703",
-                "42P01",
-                "42883",
-                "42501",
-            )
-            return (
-                self._doubt([requirement])
-                if beyond_us
-                else (yield from self._failed([requirement], failing))
-            )
+            if requirement.trigger or failing.sqlstate in (*MISTAKES, DENIED):
+                return self._doubt([requirement])
+            return (yield from self._failed([requirement], failing))
         if not failing:
             return None
-        return (
-            (yield from self._found([requirement], "some"))
-            if requirement.sure
-            else self._doubt([requirement])
-        )
+        if not requirement.sure:
+            return self._doubt([requirement])
+        return (yield from self._found([requirement], "some"))
 
     def _failed(
         self, requirements: Sequence[Requirement], error: DatabaseError

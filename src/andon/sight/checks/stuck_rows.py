@@ -1,6 +1,7 @@
 """Rows that are visible and yet stay: under a lock, with no taker, or with a misspelt status."""
 
 import difflib
+import math
 import re
 import time
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from andon.sight.verdict import State, Verdict
 SAMPLE = 100
 STATUS_SAMPLE = 10_000
 RECENT = 1000
+FIRST_PAUSE = 0.01
 LONGEST_WAIT = 1.0
 ROW_LOCKERS = ("RowShareLock", "RowExclusiveLock")
 TABLE_LOCKS = ("ShareLock", "ShareRowExclusiveLock", "ExclusiveLock", "AccessExclusiveLock")
@@ -80,7 +82,7 @@ def look(context: CheckContext, table: Relation, *, locks: bool) -> Op[Verdict]:
     parts = {"target": context.target, "due": context.due_now, "limit": SAMPLE}
     parts |= _identity(context.relation)
     known = set(history.held_since)
-    pause = 0.01
+    pause = FIRST_PAUSE
     while True:
         yield from transaction.send(*context.planner_settings)
         due = yield from transaction.fetch(sql("due_rows", **parts))
@@ -95,11 +97,12 @@ def look(context: CheckContext, table: Relation, *, locks: bool) -> Op[Verdict]:
             held = {row[0]: row[1] for row in (yield Query(sql("held_rows", among=among, **parts)))}
             yield from transaction.undo()
         now = time.monotonic()
-        if pause == 0.01:
+        # Only the rows that were locked at the first look are waited for.
+        if pause == FIRST_PAUSE:
             history.held_since = {key: history.held_since.get(key, now) for key in held}
         else:
             history.held_since = {k: since for k, since in history.held_since.items() if k in held}
-        left = min(history.held_since.values(), default=now + 1e9) + options.patience - now
+        left = min(history.held_since.values(), default=math.inf) + options.patience - now
         if left <= 0:
             return (yield from _stalled(context, table, held, first=not known & set(held)))
         if left > LONGEST_WAIT:

@@ -15,7 +15,7 @@ from andon.sight.context import CheckContext
 from andon.sight.result import CheckResult, worst_result
 from andon.sight.sql import parser, plpgsql, summary
 from andon.sight.sql.catalog import Relation, Rule, Trigger
-from andon.sight.sql.plpgsql import UNKNOWN, TriggerAction, is_unknown
+from andon.sight.sql.plpgsql import UNKNOWN, FunctionAction, is_unknown
 from andon.sight.sql.row_changes import changes_settled, whole_rows_differ
 from andon.sight.sql.summary import SqlSummary
 from andon.sight.sql.syntax import (
@@ -140,7 +140,7 @@ class TriggerCheck:
         trigger, relation = self._trigger, self._layer.relation
         whole = summary.of_function(trigger.source, trigger.language, plpgsql.SIGNATURE)
         self._whole = yield from self._follow(whole)
-        actions = [TriggerAction("run", TRUE, sql=whole)]
+        actions = [FunctionAction("run", TRUE, sql=whole)]
         if trigger.language == "plpgsql":
             actions = plpgsql.actions(trigger.source, relation.column, assigned)
         hazards = list(self._cancellations(actions))
@@ -178,7 +178,7 @@ class TriggerCheck:
         own = [name for name in trigger.transition_tables if name]
         return (yield from follower.follow(sql, self._caller, self._table, source, own))
 
-    def _of_sql(self, action: TriggerAction, sql: SqlSummary) -> Op[list[Hazard]]:
+    def _of_sql(self, action: FunctionAction, sql: SqlSummary) -> Op[list[Hazard]]:
         graph, when = (yield from self._follow(sql)), self._as_worker(action.when)
         maybe = joined("AND", [when, plpgsql.unknown()])
         hazards = [
@@ -203,7 +203,7 @@ class TriggerCheck:
         return hazards
 
     def _of_hidden_rows(
-        self, action: TriggerAction, sql: SqlSummary, actions: Sequence[TriggerAction]
+        self, action: FunctionAction, sql: SqlSummary, actions: Sequence[FunctionAction]
     ) -> Op[list[Hazard]]:
         """A trigger may refuse a write for want of a row that is only hidden from it."""
         errors = [each.when for each in actions if each.kind == "raise"]
@@ -264,7 +264,7 @@ class TriggerCheck:
         names = {each.bare_name for each in self._whole.functions if not each.definer}
         return calls_function(when) and bool(names & {*map(unquoted, when)})
 
-    def _cancellations(self, actions: Sequence[TriggerAction]) -> Iterator[Hazard]:
+    def _cancellations(self, actions: Sequence[FunctionAction]) -> Iterator[Hazard]:
         trigger, write, changed, command = self._trigger, self._write, self._changed, self._command
         if trigger.timing == "after":
             return

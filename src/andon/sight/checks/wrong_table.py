@@ -12,7 +12,7 @@ from andon.sight.context import CheckContext
 from andon.sight.result import PASSED, CheckResult, Dependencies, worst_result
 from andon.sight.sql import catalog
 from andon.sight.sql.catalog import Relation
-from andon.sight.sql.syntax import literal, split, tokens
+from andon.sight.sql.syntax import literal
 from andon.sight.sql.transaction import sql
 from andon.sight.verdict import Verdict
 
@@ -33,10 +33,7 @@ def find(context: CheckContext, layers: Sequence[Layer]) -> Op[CheckResult]:
 def _namesakes(context: CheckContext, layers: Sequence[Layer]) -> Op[CheckResult]:
     """The proof ends when a table appears that could be mistaken for this one."""
     names = set()
-    if (
-        len(split(tokens(context.options.table), ".")) == 1
-        and context.environment.schemas != "{public}"
-    ):
+    if not context.options.names_schema and context.environment.schemas != "{public}":
         names.add(context.relation.bare_name)
     if len(layers) > 1:
         # The table behind a view may have given up its name, or a part of it.
@@ -66,7 +63,11 @@ def _due_in(context: CheckContext, other: Relation) -> Op[bool | None]:
 
 def _shadowed(context: CheckContext) -> Op[CheckResult]:
     relation = context.relation
-    if len(split(tokens(context.options.table), ".")) > 1:
+    if context.options.names_schema or (
+        context.environment.schemas == "{public}" and relation.bare_schema == "public"
+    ):
+        return PASSED
+    if len((yield from context.follower.tables([relation.bare_name]))[relation.bare_name]) == 1:
         return PASSED
     rows = yield from context.transaction.fetch(sql("same_name"), relation.oid, relation.bare_name)
     found = {row[0]: row[1] for row in rows}

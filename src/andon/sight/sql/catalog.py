@@ -113,8 +113,10 @@ class Relation(msgspec.Struct, dict=True):
     key: str | None
     checks: str | None
     policies: list[Policy]
-    triggers: list[Trigger]
-    rules: list[Rule]
+    all_triggers: list[Trigger]
+    # The rules that run instead of a command.
+    all_rules: list[Rule]
+    # The relation and its descendants.
     family: list[int]
     # The partition keys of the whole family, as printed.
     partitioning: str | None
@@ -132,6 +134,10 @@ class Relation(msgspec.Struct, dict=True):
         return self.name.removesuffix("." + self.alias)
 
     @property
+    def family_sql(self) -> str:
+        return "'{" + ",".join(map(str, self.family)) + "}'::oid[]"
+
+    @property
     def filtered(self) -> bool:
         return self.secured and not self.exemption
 
@@ -143,6 +149,19 @@ class Relation(msgspec.Struct, dict=True):
     def addressable(self) -> bool:
         """The role can read `ctid` and `xmax`."""
         return self.is_table and "select" in self.granted_whole and not self.foreign
+
+    @property
+    def triggers(self) -> list[Trigger]:
+        """Those that can undo an UPDATE or DELETE. A row changes partitions by an INSERT."""
+        return [
+            each
+            for each in self.all_triggers
+            if each.commands != ["insert"] or (each.timing == "before" and self.kind == "p")
+        ]
+
+    @property
+    def rules(self) -> list[Rule]:
+        return [each for each in self.all_rules if each.command != "insert"]
 
     @functools.cached_property
     def column(self) -> dict[str, Column]:
@@ -215,35 +234,10 @@ class Privileges(msgspec.Struct):
     stamp: str
 
 
-class OnWrites(msgspec.Struct):
-    """This is what runs when a table is written to, INSERT included."""
-
-    triggers: list[Trigger]
-    # The commands that a rule replaces.
-    replaced: list[str]
-    family: list[int]
-    stamp: str
-
-
 @functools.cache
 def _relations_query() -> str:
     stamps = {name: sql(f"stamp_{name}", oid="c.oid", family="family.oids") for name in STAMPS}
-    # Those on INSERT matter to a claim only if it moves its row to another partition.
-    triggers = sql("triggers", kinds="tgtype & 24 > 0 OR tgtype & 7 = 7 AND c.relkind = 'p'")
-    joins = sql("family_and_firing")
-    return sql("relations", own_triggers=triggers, family_and_firing=joins, **stamps)
-
-
-def on_writes(oid: int) -> Op[OnWrites]:
-    statement = sql(
-        "on_writes",
-        triggers=sql("triggers", kinds="tgtype & 28 > 0"),
-        stamp=sql("stamp_triggers", family="family.oids"),
-        family_and_firing=sql("family_and_firing"),
-    )
-    for (found,) in (yield Query(statement, [oid])):
-        return msgspec.json.decode(found, type=OnWrites)
-    raise DatabaseError("a table was dropped during the check", "42P01")
+    return sql("relations", **stamps)
 
 
 def relations(oids: Sequence[int], role: str | None = None) -> Op[list[Relation]]:

@@ -27,7 +27,7 @@ _numbers = itertools.count()
 
 
 @dataclass(frozen=True)
-class TriggerAction:
+class FunctionAction:
     """A `return`, `raise`, `assign` or `run`, and the condition on OLD and NEW for it."""
 
     kind: str
@@ -54,15 +54,17 @@ def is_unknown(words: Tokens) -> bool:
 
 def actions(
     source: str, columns: Collection[str], assigned: Collection[str]
-) -> list[TriggerAction]:
+) -> list[FunctionAction]:
     """`assigned` are the columns that an earlier trigger may have set."""
     try:
         return _read(source, SIGNATURE, frozenset(columns), frozenset(assigned), frozenset())
     except (NotUnderstood, RecursionError) as error:
-        return [TriggerAction("run", ("true",), sql=SqlSummary(not_understood=[str(error)]))]
+        return [FunctionAction("run", ("true",), sql=SqlSummary(not_understood=[str(error)]))]
 
 
-def function_actions(source: str, signature: str, personal: Collection[str]) -> list[TriggerAction]:
+def function_actions(
+    source: str, signature: str, personal: Collection[str]
+) -> list[FunctionAction]:
     """`personal` are the words whose values depend on who the worker is. Raises NotUnderstood."""
     try:
         return _read(source, signature, frozenset(), frozenset(), frozenset(personal))
@@ -77,8 +79,8 @@ def _read(
     columns: frozenset[str],
     assigned: frozenset[str],
     personal: frozenset[str],
-) -> list[TriggerAction]:
-    return TriggerReader(parser.plpgsql(source, signature), columns, assigned, personal).read()
+) -> list[FunctionAction]:
+    return PlpgsqlReader(parser.plpgsql(source, signature), columns, assigned, personal).read()
 
 
 def lets_through(value: Tokens, command: str) -> bool:
@@ -95,8 +97,8 @@ def _unless(condition: Tokens) -> Tokens:
     return ("(", *condition, ")", "is", "not", "true")
 
 
-class TriggerReader:
-    """The reader goes through a trigger's statements, with the condition that reaches each."""
+class PlpgsqlReader:
+    """The reader goes through a function's statements, with the condition that reaches each."""
 
     def __init__(
         self,
@@ -122,11 +124,11 @@ class TriggerReader:
         # The fields of NEW and OLD that no longer hold what the statement gave them.
         self._changed = {("new", name) for name in assigned}
         self._exits: list[Tokens] = []
-        self._found: list[TriggerAction] = []
+        self._found: list[FunctionAction] = []
         self._caught = False
         self._loops: list[str | None] = []
 
-    def read(self) -> list[TriggerAction]:
+    def read(self) -> list[FunctionAction]:
         if self._is_trigger and self._variables & {"new", "old"}:
             raise NotUnderstood("a variable that hides NEW or OLD")
         self._run(self._function["datums"], [])
@@ -228,7 +230,7 @@ class TriggerReader:
 
     def _add(self, kind: str, path: list[Tokens], value: Tokens = (), column: str = "") -> None:
         branch = joined("AND", path)
-        self._found.append(TriggerAction(kind, self._when(path), value, column, branch=branch))
+        self._found.append(FunctionAction(kind, self._when(path), value, column, branch=branch))
 
     def _note_personal(self, statement: Tree, targets: Sequence[Tree]) -> None:
         """What a query finds by the worker's identity depends on it. What a write did does not."""
@@ -252,7 +254,7 @@ class TriggerReader:
         if found.uses or found.calls or found.not_understood or found.settings_needed:
             personal = dict.fromkeys(self._personal & self._variables, (UNKNOWN_OF_THE_ROLE,))
             when, known = self._when(path), personal | self._values
-            action = TriggerAction("run", when, sql=found, caught=self._caught, variables=known)
+            action = FunctionAction("run", when, sql=found, caught=self._caught, variables=known)
             self._found.append(action)
 
     def _exit(self, kind: str, path: list[Tokens], value: Tokens = ()) -> bool:

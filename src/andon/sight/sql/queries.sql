@@ -106,13 +106,39 @@ SELECT json_build_object(
                 WHERE classid = 'pg_policy'::regclass AND objid = p.oid AND NOT prosecdef
                     AND refclassid = 'pg_proc'::regclass) END)
         FROM pg_policy p WHERE polrelid = c.oid ORDER BY polname),
-    'triggers', ARRAY({own_triggers}),
-    'rules', ARRAY(
+    'all_triggers', ARRAY(
+        SELECT json_build_object(
+            'name', quote_ident(tgname), 'table', tgrelid::regclass::text,
+            'timing', CASE WHEN tgtype & 64 > 0 THEN 'instead'
+                WHEN tgtype & 3 = 3 THEN 'before' ELSE 'after' END,
+            'commands', array_remove(ARRAY[CASE WHEN tgtype & 16 > 0 THEN 'update' END,
+                CASE WHEN tgtype & 8 > 0 THEN 'delete' END,
+                CASE WHEN tgtype & 4 > 0 THEN 'insert' END], NULL),
+            'columns', ARRAY(
+                SELECT quote_ident(attname) FROM pg_attribute
+                WHERE attrelid = tgrelid AND attnum = ANY (tgattr)),
+            'bounds', CASE WHEN tgrelid <> c.oid THEN pg_get_partition_constraintdef(tgrelid) END,
+            'definition', (
+                -- One that a partition inherits can be replaced only where it was made.
+                WITH RECURSIVE line (oid, parent) AS (
+                    SELECT t.oid, t.tgparentid
+                    UNION ALL SELECT up.oid, up.tgparentid FROM line JOIN pg_trigger up ON up.oid = parent)
+                SELECT pg_get_triggerdef(oid) FROM line WHERE parent = 0),
+            'function', proname, 'source', prosrc,
+            'bare_owner', pg_get_userbyid(proowner), 'settings', coalesce(proconfig, ARRAY[]::text[]),
+            'transition_tables', ARRAY[tgoldtable, tgnewtable],
+            'language', (SELECT lanname FROM pg_language WHERE oid = prolang), 'definer', prosecdef)
+        FROM pg_trigger t JOIN pg_proc f ON f.oid = tgfoid
+        -- In 14, the trigger that a partition inherits counts as internal.
+        WHERE tgrelid = ANY (family.oids) AND (NOT tgisinternal OR tgparentid <> 0 AND tgconstraint = 0)
+            AND tgtype & 28 > 0 AND tgenabled::text IN ('A', firing.mode) AND (tgparentid = 0 OR tgrelid = c.oid)
+        ORDER BY tgname),
+    'all_rules', ARRAY(
         SELECT json_build_object(
             'name', quote_ident(rulename), 'definition', pg_get_ruledef(oid),
-            'command', CASE ev_type WHEN '2' THEN 'update' ELSE 'delete' END)
+            'command', CASE ev_type WHEN '2' THEN 'update' WHEN '3' THEN 'insert' ELSE 'delete' END)
         FROM pg_rewrite
-        WHERE ev_class = c.oid AND is_instead AND ev_type IN ('2', '4')
+        WHERE ev_class = c.oid AND is_instead AND ev_type <> '1'
             AND ev_enabled::text IN ('A', firing.mode)),
     'family', family.oids::bigint[],
     'partitioning', CASE relkind WHEN 'p' THEN (
@@ -142,13 +168,6 @@ SELECT json_build_object(
 FROM pg_class c
 JOIN pg_namespace n ON n.oid = relnamespace
 JOIN pg_roles r ON rolname = coalesce(nullif($2::text, '')::name, current_user)
-{family_and_firing}
--- The functions here read a newer catalog than the snapshot, and give NULL for what has gone.
-WHERE c.oid = ANY ($1::bigint[]::oid[]) AND pg_table_is_visible(c.oid) IS NOT NULL
-ORDER BY nspname, relname;
-
--- name: family_and_firing
--- For a query on pg_class c: the relation with its descendants, and which triggers are switched on.
 CROSS JOIN (
     SELECT CASE current_setting('session_replication_role') WHEN 'replica' THEN 'R' ELSE 'O' END
 ) firing (mode)
@@ -156,45 +175,10 @@ CROSS JOIN LATERAL (
     WITH RECURSIVE member (oid) AS (
         SELECT c.oid UNION SELECT inhrelid FROM pg_inherits JOIN member ON inhparent = member.oid)
     SELECT array_agg(oid) FROM member
-) family (oids);
-
--- name: triggers
-SELECT json_build_object(
-    'name', quote_ident(tgname), 'table', tgrelid::regclass::text,
-    'timing', CASE WHEN tgtype & 64 > 0 THEN 'instead'
-        WHEN tgtype & 3 = 3 THEN 'before' ELSE 'after' END,
-    'commands', array_remove(ARRAY[CASE WHEN tgtype & 16 > 0 THEN 'update' END,
-        CASE WHEN tgtype & 8 > 0 THEN 'delete' END,
-        CASE WHEN tgtype & 4 > 0 THEN 'insert' END], NULL),
-    'columns', ARRAY(
-        SELECT quote_ident(attname) FROM pg_attribute
-        WHERE attrelid = tgrelid AND attnum = ANY (tgattr)),
-    'bounds', CASE WHEN tgrelid <> c.oid THEN pg_get_partition_constraintdef(tgrelid) END,
-    'definition', (
-        -- One that a partition inherits can be replaced only where it was made.
-        WITH RECURSIVE line (oid, parent) AS (
-            SELECT t.oid, t.tgparentid
-            UNION ALL SELECT up.oid, up.tgparentid FROM line JOIN pg_trigger up ON up.oid = parent)
-        SELECT pg_get_triggerdef(oid) FROM line WHERE parent = 0), 'function', proname, 'source', prosrc,
-    'bare_owner', pg_get_userbyid(proowner), 'settings', coalesce(proconfig, ARRAY[]::text[]),
-    'transition_tables', ARRAY[tgoldtable, tgnewtable],
-    'language', (SELECT lanname FROM pg_language WHERE oid = prolang), 'definer', prosecdef)
-FROM pg_trigger t JOIN pg_proc f ON f.oid = tgfoid
--- In 14, the trigger that a partition inherits counts as internal.
-WHERE tgrelid = ANY (family.oids) AND (NOT tgisinternal OR tgparentid <> 0 AND tgconstraint = 0)
-    AND ({kinds})
-    AND tgenabled::text IN ('A', firing.mode) AND (tgparentid = 0 OR tgrelid = c.oid)
-ORDER BY tgname;
-
--- name: on_writes
-SELECT json_build_object(
-    'triggers', ARRAY({triggers}),
-    'replaced', ARRAY(
-        SELECT CASE ev_type WHEN '2' THEN 'update' WHEN '3' THEN 'insert' ELSE 'delete' END
-        FROM pg_rewrite WHERE ev_class = c.oid AND is_instead AND ev_type <> '1'
-            AND ev_enabled::text IN ('A', firing.mode)),
-    'family', family.oids::bigint[], 'stamp', {stamp})::text
-FROM pg_class c {family_and_firing} WHERE c.oid = $1::bigint::oid;
+) family (oids)
+-- The functions here read a newer catalog than the snapshot, and give NULL for what has gone.
+WHERE c.oid = ANY ($1::bigint[]::oid[]) AND pg_table_is_visible(c.oid) IS NOT NULL
+ORDER BY nspname, relname;
 
 -- name: closed_columns
 SELECT attname::text FROM pg_attribute

@@ -1,13 +1,14 @@
 """Conditions as tokens, so that their pieces can be sent back to PostgreSQL.
 
 What it prints (a policy, a view, a plan) has every operator in parentheses, so splitting at the top
-level is exact. What people wrote goes through `parser` first, which cannot turn a tree into text.
+level is exact. What people wrote goes through `parser` first. Its library cannot serve here: it has
+no scanner, its trees do not say where a node ends, and it refuses the filters of a plan.
 """
 
 import functools
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from andon.errors import UsageError
@@ -85,20 +86,22 @@ def text(words: Tokens) -> str:
     return " ".join(words)
 
 
+@functools.lru_cache(256)
 def lower(words: Tokens) -> Tokens:
     """Fold the case of everything but strings and quoted names, as PostgreSQL does."""
     return tuple(word if word[-1] in "'\"$" else word.lower() for word in words)
 
 
-def top_level(words: Tokens) -> Iterator[tuple[int, str]]:
+@functools.lru_cache(256)
+def top_level(words: Tokens) -> Sequence[tuple[int, str]]:
     """The tokens outside any brackets or CASE, in lower case, with their positions."""
-    depth = 0
-    for index, word in enumerate(words):
-        word = word.lower()
+    depth, found = 0, []
+    for index, word in enumerate(map(str.lower, words)):
         change = _DEPTH.get(word, 0)
         depth += change
         if not depth and not change:
-            yield index, word
+            found.append((index, word))
+    return found
 
 
 def split(words: Tokens, separator: str) -> list[Tokens]:

@@ -15,6 +15,8 @@ LOCKED = "55P03"
 TIMED_OUT = "57014"
 DENIED = "42501"
 ABORTED = "25P02"
+# A syntax error, and a table, column or function that does not exist.
+MISTAKES = ("42601", "42P01", "42703", "42883")
 
 ENTER = ("SAVEPOINT andon",)
 LEAVE: tuple[str, ...] = ("ROLLBACK TO andon", "RELEASE andon")
