@@ -152,7 +152,7 @@ def test_sql_enqueues_with_the_queue_and_scopes_that_a_worker_declared(app, url,
 
 def test_sql_refuses_what_python_refuses(url, sql):
     for arguments, words in [
-        ("NULL", "names of a task"),
+        ("NULL", "name of a task"),
         ("E'a\\nb'", "printable"),
         ("'t', '[]'", "JSON object"),
         ("'t', NULL", "JSON object"),

@@ -302,3 +302,15 @@ def test_wrong_parameters_are_named_and_a_batch_is_all_or_nothing(app, url, sql)
 
 def test_raw_json_stays_on_one_line():
     assert codec.dump(msgspec.Raw(b'{\n"a": 1}'), "it") == '{"a":1}'
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda inner: [inner], lambda inner: {"a": inner, "b": "[{" * 99}]
+)
+def test_the_limit_on_nesting_is_exact_in_a_batch(wrap):
+    signature, value = Signature("t", echo(Any)), 1
+    for _ in range(codec.MAX_DEPTH - 1):
+        value = wrap(value)
+    assert signature.dump([{"value": 1}, {"value": value}]).count("\n") == 1
+    with pytest.raises(andon.UsageError, match=r"item 1.*nested deeper"):
+        signature.dump([{"value": 1}, {"value": wrap(value)}])

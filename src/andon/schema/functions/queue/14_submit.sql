@@ -5,9 +5,11 @@ CREATE OR REPLACE FUNCTION andon._json_text(value jsonb, what text) RETURNS text
 DECLARE
     line text := value;
 BEGIN
-    IF octet_length(line) > 16 * 1024 * 1024 THEN
+    IF octet_length(line) <= 200 THEN
+        RETURN line;
+    ELSIF octet_length(line) > 16 * 1024 * 1024 THEN
         PERFORM andon._refuse(what || ' over the limit of 16 MiB');
-    ELSIF octet_length(line) > 200 AND value @? 'strict $.**{101}' THEN
+    ELSIF value @? 'strict $.**{101}' THEN
         PERFORM andon._refuse(what || ' nested deeper than the limit of 100');
     ELSIF octet_length(line) > 4300 AND value @? 'strict $.** ? (@.type() == "number" && @.abs() >= 1e4300)' THEN
         PERFORM andon._refuse(what || ' over the limit of 4,300 digits for a number');
@@ -15,13 +17,9 @@ BEGIN
     RETURN line;
 END $$;
 
-CREATE OR REPLACE FUNCTION andon._line(arguments jsonb) RETURNS text LANGUAGE plpgsql AS $$
-BEGIN
-    IF jsonb_typeof(arguments) IS DISTINCT FROM 'object' THEN
-        PERFORM andon._refuse('arguments must be a JSON object, such as {"ticket": 7}');
-    END IF;
-    RETURN andon._json_text(arguments, 'the arguments are');
-END $$;
+CREATE OR REPLACE FUNCTION andon._line(arguments jsonb) RETURNS text LANGUAGE sql
+RETURN CASE WHEN jsonb_typeof(arguments) = 'object' THEN andon._json_text(arguments, 'the arguments are')
+            ELSE andon._refuse('arguments must be a JSON object, such as {"ticket": 7}')::text END;
 
 CREATE OR REPLACE FUNCTION andon._is_name(name text, longest integer) RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN coalesce(length(name) BETWEEN 1 AND longest AND name !~ E'[\\x01-\\x1f\\x7f-\\x9f]', false);
@@ -49,9 +47,16 @@ DECLARE
 BEGIN
     task := btrim(task, {spaces});
     SELECT * INTO declared FROM andon.tasks WHERE name = task COLLATE "C";
+    IF NOT FOUND AND NOT andon._is_name(task, 200) THEN
+        PERFORM andon._refuse('the name of a task needs 1 to 200 printable characters');
+    END IF;
+    -- Each transaction sets up every expression that it reaches, which costs the usual call more than its INSERT.
+    IF num_nonnulls(queue, delay, run_at, unique_key, scopes, declared.templates) = 0 AND priority = 0 THEN
+        RETURN andon.enqueue_lines(task, lines, coalesce(declared.queue, 'default'), declared.scopes);
+    END IF;
     queue := coalesce(andon._fold(queue), declared.queue, 'default');
-    IF NOT (andon._is_name(task, 200) AND andon._is_name(queue, 200)) THEN
-        PERFORM andon._refuse('the names of a task and of a queue need 1 to 200 printable characters');
+    IF NOT andon._is_name(queue, 200) THEN
+        PERFORM andon._refuse('the name of a queue needs 1 to 200 printable characters');
     ELSIF delay IS NOT NULL AND run_at IS NOT NULL THEN
         PERFORM andon._refuse('give delay or run_at, not both');
     ELSIF run_at NOT BETWEEN '1000-01-01Z' AND '9000-01-01Z' THEN
@@ -64,8 +69,6 @@ BEGIN
         PERFORM andon._refuse('a unique key needs 1 to 400 printable characters');
     ELSIF array_ndims(scopes) > 1 THEN
         PERFORM andon._refuse('scopes are a list of texts, such as {agent:aria}');
-    ELSIF octet_length(lines) > 512 * 1024 * 1024 THEN
-        PERFORM andon._refuse('one call can enqueue at most 512 MiB of arguments. Use several');
     END IF;
     IF strpos(array_to_string(scopes, ''), '{') > 0 THEN
         SELECT array_agg(scope) FILTER (WHERE is_template), array_agg(scope) FILTER (WHERE is_template IS NOT true)
@@ -110,6 +113,8 @@ DECLARE
 BEGIN
     IF lines IS NULL THEN
         RETURN '{}';
+    ELSIF octet_length(lines) > 512 * 1024 * 1024 THEN
+        PERFORM andon._refuse('one call can enqueue at most 512 MiB of arguments. Use several');
     END IF;
     RETURN '{' || andon._submit(task, lines, queue, priority, delay, run_at, NULL, scopes) || '}';
 END $$;
