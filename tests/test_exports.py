@@ -14,7 +14,7 @@ def test_all_is_sorted_and_complete():
 
 
 def test_every_blocking_method_has_an_async_twin():
-    for kind in (andon.App, andon.Job, andon.CurrentJob):
+    for kind in (*andon.App.__mro__, andon.Job, andon.CurrentJob):
         for name, method in vars(kind).items():
             if inspect.isgeneratorfunction(getattr(method, "__wrapped__", None)):
                 twin = name[1:] if inspect.iscoroutinefunction(method) else f"a{name}"

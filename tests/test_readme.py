@@ -56,8 +56,8 @@ def test_the_readme_links_to_every_page():
 
 
 def test_the_reference_has_every_python_name():
-    twins = {f"a{name}" for name in vars(andon.App)}
-    methods = {name for name, value in vars(andon.App).items() if callable(value)} - twins
+    twins = {f"a{name}" for name in dir(andon.App)}
+    methods = {name for name in dir(andon.App) if callable(getattr(andon.App, name))} - twins
     listed = set(re.findall(r"`(\w+)[`(]", REFERENCE))
     assert {name for name in {*andon.__all__, *methods} - listed if name[0] != "_"} == set()
 

@@ -114,6 +114,42 @@ def test_giving_up_on_a_statement_cancels_it_and_holds_up_no_thread(url, link):
     until(lambda: not sql(url, sleeping) and not cancelling())
 
 
+def test_a_wait_for_a_result_ends_in_time_if_its_login_gets_no_answer(url, link):
+    def logins():
+        return [each for each in threading.enumerate() if each.name == "andon-login"]
+
+    [(id,)] = sql(url, "SELECT andon.enqueue('t')")
+    sql(url, "SELECT andon.cancel(%s::bigint)", [id])
+    with andon.App(link.url(url) + "?connect_timeout=600") as app:
+        job = andon.Job(id, app.database)
+        link.cut()
+        for wait in (job.result, lambda timeout: asyncio.run(job.aresult(timeout))):
+            with pytest.raises(andon.TimedOut, match="accepted no connection"):
+                wait(0.1)
+        assert len(logins()) == 1
+        link.heal()
+        with pytest.raises(andon.JobFailed, match="cancelled"):
+            job.result(20)
+
+
+@pytest.mark.parametrize("isolation", ["read committed", "serializable"])
+def test_through_a_pooler_a_call_has_its_lock_timeout_and_leaves_none_behind(
+    url, admin_url, pgbouncer, isolation
+):
+    database = url.rpartition("/")[2]
+    sql(admin_url, f"ALTER DATABASE {database} SET default_transaction_isolation = '{isolation}'")
+    scope = "tenant:o'b\\$2{x}"
+    change = Query("CALL andon.change_limit($1, $2, $3, $4)", [scope, 2, None, None], timeout=20)
+    with contextlib.closing(Connection(pgbouncer.url(url), lock_timeout="50ms")) as connection:
+        with psycopg.connect(url) as holder:
+            holder.execute("LOCK andon.limits")
+            with pytest.raises(andon.DatabaseError, match="lock timeout"):
+                connection.fetch(change)
+        connection.fetch(change)
+    assert sql(url, "SELECT scope, concurrency FROM andon.limits") == [(scope, 2)]
+    assert sql(pgbouncer.url(url), "SHOW lock_timeout") == [("0",)]
+
+
 def test_a_wait_for_a_result_ends_in_time_behind_a_table_lock(url):
     with andon.App(url) as app, psycopg.connect(url) as holder, ThreadPoolExecutor(9) as threads:
         job = app.task(name="t")(lambda: None).enqueue()

@@ -5,6 +5,7 @@ Statements go straight to libpq. They are prepared only where no pooler is in be
 
 import contextlib
 import os
+import re
 import select
 import threading
 import time
@@ -15,6 +16,7 @@ import psycopg
 from psycopg import pq
 from psycopg.adapt import PyFormat, Transformer
 from psycopg.pq.abc import PGcancelConn, PGresult
+from psycopg.sql import Literal
 from psycopg.types.string import TextLoader
 
 from andon.db import login, ops, versions
@@ -44,6 +46,10 @@ SET_LOCK_TIMEOUT = "SELECT set_config('lock_timeout', $1, false)"
 # Through a pooler, a setting must end with its transaction. The condition is evaluated first.
 WITH_LOCK_TIMEOUT = """SELECT * FROM ({sql}
 ) AS statement WHERE (SELECT set_config('lock_timeout', '{timeout}', true)) IS NOT NULL"""
+# For what cannot be nested, such as a CALL. Only a query without parameters can hold several
+# statements. With the isolation set already, Andon's procedures have no need to commit first.
+AFTER_LOCK_TIMEOUT = """SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+SET LOCAL lock_timeout = '{timeout}'; {sql}"""
 
 # A forked child must neither use nor close its parent's connections.
 _inherited: list[object] = []
@@ -62,10 +68,7 @@ class Connection:
     def __init__(
         self, url: Url, *, for_stops: bool = False, lock_timeout: str | None = None, **options: Any
     ) -> None:
-        """One that is `for_stops` does not wait after a refused login, and takes `AnyVersion`.
-
-        Through a pooler, `lock_timeout` holds only for statements that begin with SELECT.
-        """
+        """One that is `for_stops` does not wait after a refused login, and takes `AnyVersion`."""
         self._pid = os.getpid()
         url = login.current(url)
         self._address = describe(url)
@@ -180,12 +183,11 @@ class Connection:
         if self._mismatch and not isinstance(query, AnyVersion):
             self.close()  # The next connection asks again, in case somebody has migrated.
             raise SetupError(self._mismatch)
-        if self._lock_timeout_each and query.sql.startswith("SELECT"):
-            sql = WITH_LOCK_TIMEOUT.format(sql=query.sql, timeout=self._lock_timeout_each)
-            query = query._replace(sql=sql)
         adapter = self._adapter
         self._notices.clear()
         try:
+            if self._lock_timeout_each:
+                query = self._with_lock_timeout(query)
             values = adapter.dump_sequence(query.params, [PyFormat.AUTO] * len(query.params))
         except (psycopg.Error, UnicodeError) as error:
             raise DatabaseError(f"PostgreSQL cannot store this text: {error}", "22023") from None
@@ -196,6 +198,14 @@ class Connection:
                 if error.sqlstate not in LOST_RACE:
                     raise
         return (yield from self._execute(query, values))
+
+    def _with_lock_timeout(self, query: Query) -> Query:
+        timeout = self._lock_timeout_each
+        if query.sql.startswith("SELECT"):
+            return query._replace(sql=WITH_LOCK_TIMEOUT.format(sql=query.sql, timeout=timeout))
+        literals = [Literal(value).as_string(self._owner) for value in query.params]
+        call = re.sub(r"\$(\d+)", lambda number: literals[int(number[1]) - 1], query.sql)
+        return query._replace(sql=AFTER_LOCK_TIMEOUT.format(sql=call, timeout=timeout), params=())
 
     def _execute(self, query: Query, values: Any) -> Generator[int, None, Rows]:
         wire, adapter = self._wire, self._adapter
@@ -209,9 +219,11 @@ class Connection:
             result = yield from self._request(
                 wire.send_query_prepared, name, values, adapter.formats
             )
-        else:
+        elif values:
             described = (values, adapter.types, adapter.formats)
             result = yield from self._request(wire.send_query_params, sql, *described)
+        else:
+            result = yield from self._request(wire.send_query, sql)
         # A wait for the standbys that somebody cancels reports success, with only a warning.
         if isinstance(query, Replicated) and "WARNING" in self._notices:
             raise DatabaseError("the wait for a synchronous standby was cancelled", "57014")

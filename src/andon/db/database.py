@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 from andon.db.ops import Op, T
 from andon.errors import UsageError
@@ -13,6 +14,10 @@ if TYPE_CHECKING:
 
 # A stop gives up on a silent connection, and tries a new one.
 URGENT_SECONDS = 10.0
+
+_databases: "WeakSet[Database]" = WeakSet()
+# In a runner, that of the worker's app, whose statements go through the supervisor.
+_relayed: "Database | None" = None
 
 
 class Database:
@@ -25,6 +30,7 @@ class Database:
             raise UsageError("password must be a function. Put a fixed password in the URL.")
         self._given = url
         self._password = password
+        _databases.add(self)
 
     @cached_property
     def url(self) -> "Url":
@@ -44,16 +50,28 @@ class Database:
         return describe(current(self.url))
 
     @cached_property
+    def of_worker(self) -> "Database | None":
+        """In a runner, the database of the worker's app, if this is another with the same login."""
+        from andon.db.login import current
+        from andon.db.url import same_login
+
+        if _relayed is None or _relayed is self:
+            return None
+        return _relayed if same_login(current(self.url), current(_relayed.url)) else None
+
+    @cached_property
     def pool(self) -> "QueryRunner":
         from andon.db.pool import Pool
 
-        return Pool(self.url)
+        return self.of_worker.pool if self.of_worker else Pool(self.url)
 
     @cached_property
     def urgent(self) -> "QueryRunner":
         """For stops, which must not queue behind enqueues that are stuck."""
         from andon.db.pool import Pool
 
+        if self.of_worker:
+            return self.of_worker.urgent
         return Pool(self.url, timeout=URGENT_SECONDS, for_stops=True)
 
     def run(self, op: Op[T]) -> T:
@@ -86,8 +104,11 @@ class Database:
         return lambda: use(given, password)
 
     def relay_through(self, relay: "QueryRunner | None") -> None:
-        """Have this run all statements. With None, go back to connections of its own."""
-        for name in ("pool", "urgent"):
-            vars(self).pop(name, None)
+        """Have this run the statements of every app with the same login. None undoes it."""
+        global _relayed
+        _relayed = self if relay else None
+        for database in _databases:
+            for name in ("of_worker", "pool", "urgent"):
+                vars(database).pop(name, None)
         if relay:
             self.pool = self.urgent = relay

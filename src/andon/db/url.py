@@ -99,6 +99,12 @@ def _for_libpq(url: str) -> str:
     return f"{address}?{'&'.join(pairs)}" if pairs else address
 
 
+def same_login(url: str, other: str) -> bool:
+    """Whether they differ at most in spelling and in the password, which may rotate."""
+    anyone = {"password": None}
+    return conninfo_to_dict(url) | anyone == conninfo_to_dict(other) | anyone
+
+
 def describe(url: str) -> str:
     """`host:port/name`, which is safe to show."""
     options: dict[str, Any] = conninfo_to_dict(url)

@@ -89,7 +89,8 @@ def _store(task: str, lines: str, options: EnqueueOptions, scopes: frozenset[str
     """A lone enqueue goes at once. Small ones that come meanwhile share a commit."""
     query = _statement(task, options, None, scopes, job_scopes.within_limit, lines)
     can_share = (
-        options.conn is options.unique is options.timeout is options.expires is None
+        options.conn is None
+        and (options.unique, options.timeout, options.expires) == (None, None, None)
         and len(lines) <= SMALL_ENQUEUE
         and not (options.templates and "\n" in lines)
     )
