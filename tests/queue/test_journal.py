@@ -28,7 +28,12 @@ def test_running_again_costs_one_read(app, inline, monkeypatch):
         return replay
 
     def noting(fetch):
-        return lambda query: statements.append(query.sql) or fetch(query)
+        def note(query):
+            if andon.current_permit():  # The others are the worker's own.
+                statements.append(query.sql)
+            return fetch(query)
+
+        return note
 
     job = task.enqueue()
     for name in ("fetch", "afetch"):

@@ -16,8 +16,10 @@ from andon.queue.job import JobState, job_id
 from andon.queue.options import checked_name, queue_name, whole_number
 from andon.stop import scopes
 
-# Of the jobs that one statement finds or changes, so that none holds its locks for long.
+# Of the jobs that one statement changes, so that none holds its locks for long.
 BATCH = 5000
+# Of the ids that one look returns.
+PAGE = 50_000
 
 LIVE = (JobState.QUEUED, JobState.RUNNING, JobState.WAITING)
 SPELLINGS = {"canceled": "cancelled"}
@@ -125,7 +127,7 @@ def find(filters: Filters, limit: int | None = None, before: int | None = None) 
     left = 2**62 if limit is None else whole_number(limit, "a limit", 1, 2**62)
     ids: list[int] = []
     while len(ids) < left:
-        found = yield from look(filters, before, min(left - len(ids), BATCH))
+        found = yield from look(filters, before, min(left - len(ids), PAGE))
         ids += found.ids
         if not (before := found.before):
             break
@@ -161,10 +163,12 @@ def change(action: Change, ids: list[int], *, dry_run: bool = False) -> Op[list[
 
 def with_live_family(ids: list[int]) -> Op[list[int]]:
     """Those of these jobs that have ended, and have descendants that a cancellation would reach."""
+    ended = [job.id for job in (yield from summarize(list(map(job_id, ids)))) if job.finished_at]
     found = []
-    for job in (yield from summarize(list(map(job_id, ids)))):
-        if job.finished_at and (yield from call("would_cancel", as_array([job.id]))):
-            found.append(job.id)
+    if ended and (yield from call("would_cancel", as_array(ended))):
+        for id in ended:
+            if (yield from call("would_cancel", as_array([id]))):
+                found.append(id)
     return found
 
 

@@ -2,6 +2,8 @@
 
 -- Everything that is stored with a job, apart from its own row. Each table that has a job's id belongs here.
 CREATE OR REPLACE FUNCTION andon._delete_stored(ids bigint[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    chains bigint[];
 BEGIN
     DELETE FROM andon.payloads WHERE job = ANY (ids);
     DELETE FROM andon.errors WHERE job = ANY (ids);
@@ -18,16 +20,20 @@ BEGIN
     DELETE FROM andon.budget_parks WHERE job = ANY (ids);
     DELETE FROM andon.budget_requests WHERE job = ANY (ids);
     DELETE FROM andon.ancestry WHERE job = ANY (ids);
-    PERFORM andon._leave_chains(ids);
+    WITH gone AS (DELETE FROM andon.chain_jobs WHERE job = ANY (ids) RETURNING chain)
+    SELECT array_agg(DISTINCT chain) INTO chains FROM gone;
+    PERFORM andon._forget_chain(chain) FROM unnest(chains) AS chain;
 END $$;
 
--- Whether a live job may still ask for this ended job's result.
-CREATE OR REPLACE FUNCTION andon._is_needed(job_id bigint, parent bigint) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+CREATE OR REPLACE FUNCTION andon._is_awaited(job_id bigint) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN parent IS NOT NULL AND andon._is_live(parent)
-        -- Also a job that found it by its unique key.
-        OR EXISTS (SELECT FROM andon.enqueues WHERE child = job_id AND awaited AND andon._is_live(job));
+    RETURN EXISTS (SELECT FROM andon.enqueues WHERE child = job_id AND awaited AND andon._is_live(job));
 END $$;
+
+-- Whether a live job may still ask for this ended job's result: its parent, or one that found it by its unique key.
+CREATE OR REPLACE FUNCTION andon._is_needed(job_id bigint, parent bigint, unique_key text) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN parent IS NOT NULL AND andon._is_live(parent) OR unique_key IS NOT NULL AND andon._is_awaited(job_id);
 
 -- Links the children of deleted jobs to the ancestors above those, so that a cancellation still reaches
 -- them. `deleted` is sorted, and `above` has the parent or linked ancestor of each.
@@ -62,7 +68,7 @@ BEGIN
     -- Only what is still history: a retry may just have taken a job back, with its steps.
     WITH gone AS (
         DELETE FROM andon.history
-        WHERE id = ANY (ids) AND finished_at < before AND NOT andon._is_needed(id, parent)
+        WHERE id = ANY (ids) AND finished_at < before AND NOT andon._is_needed(id, parent, unique_key)
         RETURNING id, CASE WHEN parent IS NOT NULL
                            THEN coalesce((SELECT ancestor FROM andon.ancestry WHERE job = id), parent) END AS ancestor
     )
@@ -171,7 +177,7 @@ BEGIN
     ), named AS (
         (SELECT id FROM blocked INTERSECT SELECT unnest(ids))
         UNION
-        SELECT id FROM andon.history WHERE id = ANY (ids) AND andon._is_needed(id, parent)
+        SELECT id FROM andon.history WHERE id = ANY (ids) AND andon._is_needed(id, parent, unique_key)
     )
     SELECT array_agg(id ORDER BY id) INTO refused FROM named WHERE id IS NOT NULL;
     IF refused IS NOT NULL THEN

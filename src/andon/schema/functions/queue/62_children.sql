@@ -95,7 +95,7 @@ DECLARE
     to_retry bigint[];
     to_replace bigint[];
 BEGIN
-    FOR job_id IN SELECT id FROM unnest(ids) AS id WHERE (SELECT job FROM andon.enqueues WHERE job = id LIMIT 1) = id LOOP
+    FOR job_id IN SELECT DISTINCT job FROM andon.enqueues WHERE job = ANY (ids) LOOP
         -- A finished step does not enqueue again, so its children are retried themselves.
         SELECT array_agg(child) FILTER (WHERE stranded AND (SELECT parent FROM andon.history WHERE id = child) = job_id),
                array_agg(bad.position) FILTER (WHERE NOT stranded)

@@ -69,16 +69,11 @@ BEGIN
 END $$;
 SELECT andon._pin_plans('andon._with_parts(bigint)');
 
--- For jobs that are being deleted. A chain's dropped scopes go with its last job, unless a schedule inherited them.
-CREATE OR REPLACE FUNCTION andon._leave_chains(ids bigint[]) RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    left_behind bigint;
+-- A chain's dropped scopes go with its last job, unless a schedule has inherited them.
+CREATE OR REPLACE FUNCTION andon._forget_chain(its_chain bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    FOR left_behind IN
-        WITH gone AS (DELETE FROM andon.chain_jobs WHERE job = ANY (ids) RETURNING chain) SELECT DISTINCT chain FROM gone
-    LOOP
-        CONTINUE WHEN EXISTS (SELECT FROM andon.chain_jobs WHERE chain = left_behind);
-        CONTINUE WHEN EXISTS (SELECT FROM andon.schedules WHERE andon._chain_scope(left_behind) = ANY (scopes));
-        DELETE FROM andon.dropped_scopes WHERE chain = left_behind;
-    END LOOP;
+    IF NOT EXISTS (SELECT FROM andon.chain_jobs WHERE chain = its_chain) THEN
+        DELETE FROM andon.dropped_scopes WHERE chain = its_chain
+           AND NOT EXISTS (SELECT FROM andon.schedules WHERE andon._chain_scope(its_chain) = ANY (scopes));
+    END IF;
 END $$;

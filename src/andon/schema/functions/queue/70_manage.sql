@@ -81,6 +81,9 @@ DECLARE
     moment timestamptz := clock_timestamp();
     hurried bigint[];
     revived bigint[];
+    queues text[];
+    -- With no stop or limit anywhere, every job is ready, and need not be written twice.
+    plain boolean := (SELECT stops_in_force = 0 AND NOT limited FROM andon.head, andon.settings);
 BEGIN
     WITH changed AS (
         UPDATE andon.jobs SET run_at = moment
@@ -92,14 +95,15 @@ BEGIN
     ), added AS (
         INSERT INTO andon.jobs (id, enqueued_at, run_at, stage, priority, attempt, limits_version, queue, task,
                                 arguments, scopes, started_at, parent, unique_key, trace, timeout)
-        SELECT id, enqueued_at, moment, 'scheduled', priority, attempt, -1, queue, task,
-               arguments, scopes, started_at, parent, unique_key, trace, timeout
-        FROM ended ON CONFLICT DO NOTHING RETURNING id
+        SELECT id, enqueued_at, moment, CASE WHEN plain THEN 'ready' ELSE 'scheduled' END::andon.stage,
+               priority, attempt, -1, queue, task, arguments, scopes, started_at, parent, unique_key, trace, timeout
+        FROM ended ON CONFLICT DO NOTHING RETURNING id, queue
     )
-    SELECT array_agg(id) INTO revived FROM added;
+    SELECT array_agg(id), array_agg(DISTINCT queue) INTO revived, queues FROM added;
     DELETE FROM andon.history WHERE id = ANY (revived);
     PERFORM andon._prepare_retry(revived);
-    PERFORM andon._place(hurried || revived);
+    PERFORM andon._place(hurried || CASE WHEN NOT plain THEN revived END);
+    PERFORM andon._ring(queue) FROM unnest(queues) AS queue;
     RETURN coalesce(hurried || revived, '{}');
 END $$;
 SELECT andon._expose('andon.retry(bigint[])', 'operator', pin_plans => true);

@@ -15,7 +15,7 @@ $$;
 
 -- Whether a stop of this scope holds a live job back. `taken` is from `_taken_under`.
 CREATE OR REPLACE FUNCTION andon._holds(scope text, taken text[], queue text, task text, scopes text[], lane text)
-RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURNS boolean LANGUAGE sql STABLE
 RETURN lane = scope OR andon._falls_under(queue, task, scopes, scope, NULL) OR queue || E'\n' || task = ANY (taken);
 
 CREATE OR REPLACE FUNCTION andon._other_stops(scopes text[], than bigint) RETURNS bigint[] LANGUAGE plpgsql STABLE AS $$

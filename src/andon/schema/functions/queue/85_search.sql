@@ -67,7 +67,9 @@ DECLARE
     stopped text := (SELECT scope FROM andon.stops WHERE epoch = wanted.stop);
     taken text[] := CASE WHEN stopped IS NOT NULL THEN andon._taken_under(stopped) END;
     states text[] := coalesce(wanted.states, '{queued,running,waiting,done,failed,stopped,cancelled}');
-    stretch integer := CASE WHEN coalesce(stopped, wanted.scope) LIKE 'task:%' THEN 5000 WHEN wanted.words IS NULL THEN 50000 ELSE 10000 END;
+    -- How many jobs of each state it reads at most, which is fewer where each costs more.
+    stretch integer := CASE WHEN filter = '{}' THEN most WHEN coalesce(stopped, wanted.scope) LIKE 'task:%' THEN 5000
+                            WHEN wanted.words IS NULL THEN 50000 ELSE 10000 END;
     -- No job below this id has been looked at.
     horizon bigint := coalesce(wanted.id, 0);
     ids bigint[] := '{}';
