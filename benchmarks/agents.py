@@ -1,7 +1,7 @@
 """500 agents at once, of 20 durable calls each, with budgets and live output, beside DBOS.
 
     python -m benchmarks.agents [framework] [loop] [--rounds 3] [--systems andon dbos bare]
-    python -m benchmarks.agents soak [--minutes 20] [--soaked framework]
+    python -m benchmarks.agents soak [--minutes 20]
 
 `framework` is a Pydantic AI agent, made durable by each system's own integration. `loop` is the
 same agent written by hand on OpenAI's client, with each call in a step. `bare` stores nothing and
@@ -13,7 +13,8 @@ each tenant and each run, and its time includes the enqueue and the claim. DBOS 
 starts its workflows directly. Memory is the peak over all of a system's processes, without
 PostgreSQL's. With Pydantic AI, DBOS's integration also stores each event of a tool as a step.
 
-`soak` keeps the agents running on Andon with a short retention, and says whether anything grows.
+`soak` keeps agents of both kinds running on one worker of Andon's, with a short retention, and says
+whether anything grows. It takes a few minutes for the tables to reach their steady size.
 """
 
 import argparse
@@ -45,11 +46,15 @@ USD_OF_A_RUN = Decimal("0.0175")
 SAMPLE_SECONDS = 0.2
 
 SOAK_RETENTION = "30 seconds"
-# The others are shown as one sum.
-SOAKED_TABLES = ("jobs", "history", "calls", "steps", "events", "accounts", "usage_changes")
-# A series is flat if the peak of its last third is within this of the peak of its middle third.
-# The first third is for reaching a steady state, and tables swing with each vacuum.
-FLAT_FACTOR, FLAT_MB = 1.1, 1.0
+SOAK_SAMPLE_SECONDS = 5
+# These are shown, and all of Andon's tables are judged.
+SHOWN_TABLES = ("jobs", "history", "calls", "steps", "events", "accounts", "usage_changes", "usage")
+# A series is flat if its mean over the last third is within this factor and margin of that over the
+# middle third. The first third is for reaching a steady state. Steady growth from zero gives 1.67.
+FLAT_FACTOR = 1.15
+FLAT_MARGINS = {"MB": 0.5, "rows": 200}
+
+connect = functools.partial(psycopg.connect, autocommit=True)
 
 
 class Figures(NamedTuple):
@@ -60,9 +65,6 @@ class Figures(NamedTuple):
     shared_once_mb: float
     cpu_ms: float
     database_cpu_ms: float
-
-
-connect = functools.partial(psycopg.connect, autocommit=True)
 
 
 def right_answer(customer):
@@ -76,10 +78,10 @@ def check(what, found, expected):
 
 
 @contextlib.contextmanager
-def vendor(kind):
-    """The environment in which a process runs this kind of agent against a new mock vendor."""
+def vendor(kinds):
+    """The environment in which a process runs these kinds of agent against a new mock vendor."""
     with running("", "-m", "benchmarks.peers.agent_vendor") as process:
-        yield {"OPENAI_BASE_URL": process.stdout.readline().strip(), "AGENT": kind}
+        yield {"OPENAI_BASE_URL": process.stdout.readline().strip(), "AGENT": kinds}
 
 
 def check_requests(env, runs):
@@ -203,20 +205,27 @@ def compare(server, kind, options):
         print(f"| {kind} | andon / dbos | " + " | ".join(f"{each:.2f}x" for each in ratios) + " |")
 
 
-def sizes(url, process):
-    """Megabytes of the worker, and of Andon's tables with their indexes. Then their rows."""
+def sizes(connection, process):
+    """The worker's memory, and each table's live rows and its size with its indexes."""
+    found = dict(zip([("resident", "MB"), ("shared once", "MB")], memory(process), strict=True))
     listing = """SELECT relname, pg_total_relation_size(oid) / 1e6::float FROM pg_class
                  WHERE relnamespace = 'andon'::regnamespace AND relkind = 'r' """
-    tables = dict(sql(url, listing))
-    rows = {name: sql(url, f"SELECT count(*) FROM andon.{name}")[0][0] for name in SOAKED_TABLES}
-    shown = {name: tables.pop(name) for name in SOAKED_TABLES}
-    resident, shared_once = memory(process)
-    megabytes = {"resident": resident, "shared once": shared_once, **shown}
-    return megabytes | {"others": sum(tables.values())}, rows
+    for table, megabytes in connection.execute(listing).fetchall():
+        (rows,) = connection.execute(f"SELECT count(*) FROM andon.{table}").fetchone()
+        found |= {(table, "MB"): megabytes, (table, "rows"): rows}
+    return found
+
+
+def describe(sample):
+    tables = (
+        f"{name} {sample[name, 'MB']:.1f} MB/{sample[name, 'rows']:,}" for name in SHOWN_TABLES
+    )
+    resident, shared_once = sample["resident", "MB"], sample["shared once", "MB"]
+    return f"worker {resident:.0f} MB ({shared_once:.0f} shared once), " + ", ".join(tables)
 
 
 def soak(url, env, options):
-    series, jobs, enqueued, ended = [], [], 0, 0
+    samples, jobs, enqueued, ended = [], {}, 0, 0
 
     def keep_running(backlog):
         """Check the runs that have ended before their retention does, and fill up the queue."""
@@ -224,32 +233,29 @@ def soak(url, env, options):
         time.sleep(1)
         check("the worker's exit code", process.poll(), None)
         live = {id for (id,) in connection.execute("SELECT id FROM andon.jobs")}
-        for customer, job in [each for each in jobs if each[1].id not in live]:
-            check("an answer", job.result(), right_answer(customer))
-            jobs.remove((customer, job))
+        for customer in [customer for customer, job in jobs.items() if job.id not in live]:
+            check("an answer", jobs.pop(customer).result(), right_answer(customer))
             ended += 1
         customers = range(enqueued + 1, enqueued + 1 + max(backlog - len(jobs), 0))
-        jobs.extend(zip(customers, enqueue(support, customers), strict=True))
+        jobs.update(zip(customers, enqueue(support, customers), strict=True))
         enqueued += len(customers)
 
     with worker(url, env, options.agents) as (support, process), connect(url) as connection:
         sql(url, "SELECT andon.retention(%s)", SOAK_RETENTION)
-        began, period = time.monotonic(), min(60, options.minutes * 10)
-        for number in range(1, round(options.minutes * 60 / period) + 1):
-            before, since = ended, time.monotonic()
-            while time.monotonic() < began + number * period:
-                keep_running(2 * options.agents)
-            rate = (ended - before) / (time.monotonic() - since)
-            megabytes, rows = sizes(url, process)
-            series.append(megabytes)
-            cells = [
-                f"{name} {size:.1f} MB" + (f" ({rows[name]:,} rows)" if name in rows else "")
-                for name, size in megabytes.items()
-            ]
-            print(
-                f"{number * period / 60:4.1f} min: {rate:.1f} runs/s", *cells, sep=", ", flush=True
-            )
-        say_whether_flat(series)
+        print("Tables are shown as size/rows.")
+        began = shown_at = time.monotonic()
+        seconds, ended_before = round(options.minutes * 60), 0
+        for second in range(SOAK_SAMPLE_SECONDS, seconds + 1, SOAK_SAMPLE_SECONDS):
+            while time.monotonic() < began + second:
+                keep_running(options.agents * 5 // 4)
+            samples.append(sizes(connection, process))
+            if second % 60 == 0 or second == seconds:
+                rate = (ended - ended_before) / (time.monotonic() - shown_at)
+                shown_at, ended_before = time.monotonic(), ended
+                print(
+                    f"{second / 60:4.1f} min: {rate:.1f} runs/s,", describe(samples[-1]), flush=True
+                )
+        say_whether_flat(samples)
         while jobs:
             keep_running(0)
     check_spending(url, ended)
@@ -257,15 +263,19 @@ def soak(url, env, options):
     print(f"All {ended:,} runs had the right answer and cost, and made each request once.")
 
 
-def say_whether_flat(series):
-    third, growing = len(series) // 3, []
-    for name in series[0]:
-        values = [each[name] for each in series]
-        middle, last = max(values[third:-third]), max(values[-third:])
-        print(f"{name}: at most {middle:.1f} MB in the middle third, and {last:.1f} in the last")
-        if last > middle * FLAT_FACTOR + FLAT_MB:
-            growing.append(name)
-    print(f"NOT FLAT: {', '.join(growing)}" if growing else "Flat.", flush=True)
+def say_whether_flat(samples):
+    third, growing = len(samples) // 3, []
+    middle, last = (
+        {series: statistics.mean(each[series] for each in part) for series in samples[0]}
+        for part in (samples[third:-third], samples[-third:])
+    )
+    for title, means in (("middle", middle), ("last", last)):
+        shown = {key: round(mean) if key[1] == "rows" else mean for key, mean in means.items()}
+        print(f"Mean of the {title} third:", describe(shown))
+    for (name, unit), before in middle.items():
+        if (after := last[name, unit]) > before * FLAT_FACTOR + FLAT_MARGINS[unit]:
+            growing.append(f"{name} from {before:,.1f} to {after:,.1f} {unit}")
+    print(f"NOT FLAT: {'; '.join(growing)}" if growing else "Flat.", flush=True)
 
 
 def main():
@@ -278,13 +288,12 @@ def main():
     systems = ["andon", "dbos", "bare"]
     parser.add_argument("--systems", nargs="+", choices=systems, default=systems)
     parser.add_argument("--minutes", type=float, default=20)
-    parser.add_argument("--soaked", choices=KINDS, default="framework")
     options = parser.parse_args()
     with Server(settings=SETTINGS) as server:
         version = sql(server.url(), "SHOW server_version")[0][0]
         print(f"PostgreSQL {version}, Python {platform.python_version()}, {os.cpu_count()} cores")
         if options.cases == ["soak"]:
-            with database(server) as url, vendor(options.soaked) as env:
+            with database(server) as url, vendor(" ".join(KINDS)) as env:
                 soak(url, env, options)
             return
         print("| Agent | System | Runs/s | Resident | Shared once | CPU a run | PostgreSQL's |")

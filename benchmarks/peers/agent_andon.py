@@ -13,15 +13,18 @@ async def emit(piece):
     await andon.current_job().aemit(piece)
 
 
-if os.environ["AGENT"] == "framework":
+def framework():
     from andon.integrations.pydantic_ai import GuardCapability
 
-    aria = agent.make_agent([GuardCapability(app, durable=True)])
-    handler = agent.text_handler(emit)
+    aria, handler = agent.make_agent([GuardCapability(app, durable=True)]), agent.text_handler(emit)
 
     async def answer(customer):
         return (await aria.run(str(customer), event_stream_handler=handler)).output
-else:
+
+    return answer
+
+
+def loop():
     from andon.integrations.openai import guard_tool, guarded
 
     client = guarded(app, agent.make_client())
@@ -38,7 +41,12 @@ else:
         steps = functools.partial(step, "ask", ask), functools.partial(step, "lookup", use_tool)
         return await agent.loop(customer, *steps)
 
+    return answer
+
+
+AGENTS = [{"framework": framework, "loop": loop}[kind]() for kind in os.environ["AGENT"].split()]
+
 
 @app.task(name="support", scopes=["agent:aria", "tenant:{tenant}"])
 async def support(customer: int, tenant: int) -> str:
-    return await answer(customer)
+    return await AGENTS[customer % len(AGENTS)](customer)

@@ -99,6 +99,11 @@ def drop(marker: str):
         time.sleep(0.01)
 
 
+@app.task(scopes=["customer:{customer}"])
+def greet(customer: str):
+    pass
+
+
 @app.task
 def spendthrift():
     andon.current_permit().spend(usd=1)

@@ -159,6 +159,8 @@ def test_a_job_waits_for_a_limit_or_a_price_and_lets_its_calls_finish(
     unpriced = tasks.stepwise.using(scopes=["team:a"]).enqueue(1, "our-llama")
     parallel = tasks.fan_out.using(scopes=["team:b"]).enqueue(str(tmp_path / "release"))
     assert app.why(parked(limited)).reason == "call_limit"
+    known = "SELECT andon.knows_kind('customer:*'), andon.knows_kind('custom:*')"
+    assert sql(url, known) == [(True, False)]  # A task declares it, and no job has carried it.
     assert app.why(parked(unpriced)).fix.startswith("andon price our-llama --input")
     assert "no_price" in [problem.kind for problem in app.status().problems]
 

@@ -193,6 +193,13 @@ def test_a_call_that_has_ended_is_freed_without_the_garbage_collector(app):
         gc.enable()
 
 
+def test_in_a_batch_only_the_call_of_an_attempt_that_is_over_hears_that_nothing_was_kept(url):
+    step = {"job": 1, "attempt": 1, "name": "m", "kind": "reply", "position": 1, "result": "1"}
+    items = [{"id": f"{n:032}"} | ({"step": step} if n == 1 else {}) for n in range(3)]
+    [(replies,)] = sql(url, "SELECT andon.end_calls(%s::jsonb)", [json.dumps(items)])
+    assert [kept for _, kept in replies] == [True, False, True]
+
+
 def test_spending_is_exact_and_is_committed_at_once(app, url):
     with app.guard("tool:geocode", action="look up") as permit:
         for _ in range(3):

@@ -32,6 +32,7 @@ def life():
     start |= {"scopes": ["all", "tenant:a", "model:m"], "names": ["model:m"], "hold": 1}
     start |= {"price_names": ["m"]}
     end = {"id": str(id), "event": "finished", "cost": 9, "price_names": ["m"]}
+    end["step"] = {"job": 1, "attempt": 1, "name": "m", "kind": "reply", "result": "1"}
     return [
         "set_budget('tenant:*', usd => 10, failures => 5, per => 'run')",
         "set_budget('all', calls => 100)",

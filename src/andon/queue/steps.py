@@ -113,7 +113,7 @@ class Unit(Branch):
         return stored
 
     def saving(self, result: str) -> Op[dict[str, object]]:
-        """What `andon._save_step` takes, for storing the result in another function's commit."""
+        """An item for `andon.save_steps`. A call has it stored in the commit that ends the call."""
         # A wait has cut it short, so it has no result, whatever it returned.
         if self.parked and self.journal.suspended:
             raise self.journal.suspended

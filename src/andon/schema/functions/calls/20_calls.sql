@@ -239,13 +239,25 @@ DECLARE
     durable text := andon._commit_durably();
     count integer := jsonb_array_length(items);
     replies boolean[] := array_fill(true, ARRAY[count, 2]);
+    steps jsonb := jsonb_path_query_array(items, '$[*].step');
+    places integer[] := '{}';
+    jobs_with_steps bigint[] := '{}';
+    kept jsonb;
     known uuid[];
 BEGIN
-    FOR n IN 1..count LOOP
-        IF items -> (n - 1) ? 'step' THEN
-            replies[n][2] := andon._save_step(items -> (n - 1) -> 'step');
-        END IF;
-    END LOOP;
+    IF steps <> '[]' THEN
+        FOR n IN 1..count LOOP
+            CONTINUE WHEN NOT items -> (n - 1) ? 'step';
+            places := places || n;
+            jobs_with_steps := jobs_with_steps || (items -> (n - 1) -> 'step' ->> 'job')::bigint;
+        END LOOP;
+        -- It waits for a job that is locked, as a call must not be charged in one commit and stored in another.
+        PERFORM FROM andon.jobs WHERE id = ANY (jobs_with_steps) ORDER BY id FOR KEY SHARE;
+        kept := andon.save_steps(steps);
+        FOR n IN 1..cardinality(places) LOOP
+            replies[places[n]][2] := kept ->> (n - 1);
+        END LOOP;
+    END IF;
     -- A cost from outside any call begins and ends at once. It has been incurred, so nothing refuses it.
     IF items @> '[{"kind": "spend"}]' THEN
         PERFORM andon.begin_calls(jsonb_path_query_array(items, '$[*] ? (@.kind == "spend")'));

@@ -153,10 +153,13 @@ BEGIN
 END $$;
 SELECT andon._expose('andon.budget_run(uuid, numeric)', 'everyone');
 
--- Whether any executor has carried a scope of this KIND:*.
+-- Whether any executor has carried a scope of this KIND:*, or a task declares one, as with tenant:{tenant}.
 CREATE OR REPLACE FUNCTION andon.knows_kind(name text) RETURNS boolean LANGUAGE sql STABLE AS $$
     SELECT EXISTS (
         SELECT FROM andon.seen_scopes WHERE scope >= left(name, -1) COLLATE "C" AND scope < left(name, -2) || ';' COLLATE "C")
+        OR EXISTS (
+            SELECT FROM andon.tasks, unnest(scopes || ARRAY(SELECT jsonb_array_elements_text(templates -> 'declared'))) AS declared
+            WHERE starts_with(declared, left(knows_kind.name, -1)))
 $$;
 SELECT andon._expose('andon.knows_kind(text)', 'worker operator viewer', pin_plans => true);
 

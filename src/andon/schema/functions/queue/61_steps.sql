@@ -25,14 +25,6 @@ BEGIN
 END $$;
 SELECT andon._expose('andon.save_steps(jsonb)', 'worker', pin_plans => true);
 
--- The same for one step, in the commit of another function. False if its attempt is over.
-CREATE OR REPLACE FUNCTION andon._save_step(item jsonb) RETURNS boolean LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM FROM andon.jobs WHERE id = (item ->> 'job')::bigint FOR KEY SHARE;
-    RETURN andon.save_steps(jsonb_build_array(item)) ->> 0;
-END $$;
-SELECT andon._pin_plans('andon._save_step(jsonb)');
-
 -- All that earlier attempts stored. An enqueue's `name` is its digest, and its `result` is the
 -- child's id. A wait has no result here if `wait` has to be asked.
 CREATE OR REPLACE FUNCTION andon.read_journal(job_id bigint)
