@@ -30,21 +30,26 @@ DECLARE
     children bigint[];
     cancelled_ids bigint[];
 BEGIN
-    WITH ended AS (
+    -- One pass over the primary key finds the rows, and a binary search finds each one's place in the arrays.
+    -- A join would start the index scan anew for each job.
+    WITH report AS (
+        SELECT array_agg(id) AS sorted_ids, array_agg(place) AS places
+        FROM (SELECT place, ids[place] AS id FROM (SELECT generate_subscripts(ids, 1)) AS each (place)
+              ORDER BY id, attempts[place]) AS sorted
+    ), ended AS (
         DELETE FROM andon.jobs
-        USING (SELECT unnest(ids), unnest(attempts), unnest(results), unnest(endings), unnest(errors), unnest(stops))
-            AS report (id, attempt, result, ending, error, stop)
-        WHERE andon._is(jobs.id, report.id) AND jobs.attempt = report.attempt
-          AND jobs.executor IS NOT DISTINCT FROM holder
-        RETURNING jobs.id, enqueued_at, started_at, priority, jobs.attempt, failures, queue, task, arguments,
-            scopes, parent, unique_key, trace, timeout, cancelled, result, ending, error, stop
+        WHERE id = ANY (ids) AND executor IS NOT DISTINCT FROM holder
+          AND attempt = attempts[(SELECT places FROM report)[width_bucket(id, (SELECT sorted_ids FROM report))]]
+        RETURNING id, enqueued_at, started_at, priority, attempt, failures, cancelled,
+            (SELECT places FROM report)[width_bucket(id, (SELECT sorted_ids FROM report))] AS place,
+            queue, task, arguments, scopes, parent, unique_key, trace, timeout
     ), kept AS (
         INSERT INTO andon.history (id, enqueued_at, started_at, priority, attempt, failures, queue, task,
             arguments, scopes, parent, unique_key, trace, timeout, finished_at, state, result, error, stop)
         SELECT id, enqueued_at, started_at, priority, attempt, failures, queue, task,
             arguments, scopes, parent, unique_key, trace, timeout, moment,
-            CASE WHEN cancelled THEN 'cancelled' ELSE coalesce(ending, 'done') END,
-            CASE WHEN NOT cancelled THEN result END, error, stop
+            CASE WHEN cancelled THEN 'cancelled' ELSE coalesce(endings[place], 'done') END,
+            CASE WHEN NOT cancelled THEN results[place] END, errors[place], stops[place]
         FROM ended
         -- A job with a unique key may have been found by one that is not its parent.
         RETURNING id, parent IS NOT NULL OR unique_key IS NOT NULL AS is_child, state
