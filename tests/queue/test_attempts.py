@@ -1,6 +1,7 @@
 """Retries, errors, zombies, cancelling and retention."""
 
 import json
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
@@ -8,7 +9,7 @@ import psycopg
 import pytest
 
 import andon
-from andon.queue.claim import rescue
+from andon.queue.claim import Done, rescue
 from tests.queue.hand import ids
 from tests.support import until
 
@@ -29,6 +30,34 @@ def test_a_job_is_retried_and_each_attempts_error_is_kept(app, inline):
     assert app.retry(job) == [job.id]
     assert inline.run(ahead="1m") == 3
     assert (job.attempt, len(job.errors)) == (6, 6)
+
+
+def test_failures_on_one_line_each_keep_their_own_traceback(app, inline):
+    expected = []
+
+    @app.task(retries=0)
+    def lookup(first: dict, second: dict):
+        try:
+            return first["a"] + second["b"]
+        except KeyError as error:
+            expected.append("".join(traceback.format_exception(error)).strip())
+            raise
+
+    jobs = [lookup.enqueue(first=first, second={}) for first in ({}, {"a": 1}, {})]
+    inline.run()
+    assert [job.errors[0].traceback for job in jobs] == expected
+    assert expected[0] != expected[1]
+
+
+def test_each_job_gets_its_own_result_in_whatever_order_they_end(app, add, hand):
+    jobs = add(5)
+    worker = hand()
+    worker.claim()
+    order = [jobs[n].id for n in (3, 0, 4, 1, 2)]
+    # A stale attempt is among them, and an id that is not there.
+    report = Done([*order, order[0], 10**9], [1] * 5 + [0, 1], "\n".join(map(str, [*order, 0, 0])))
+    worker.pool.run(worker.claimer.exchange([report], [], 0, worker.head))
+    assert [app.job(job.id).result(0) for job in jobs] == ids(jobs)
 
 
 def test_any_error_can_be_stored(app, inline, caplog):

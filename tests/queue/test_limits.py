@@ -178,6 +178,25 @@ def test_a_job_needs_room_under_all_of_its_limits(app, add, hand, let_pass):
     assert len(worker.claim()) == 1
 
 
+@pytest.mark.parametrize("names", [("a:x", "b:x"), ("b:x", "a:x")])
+def test_a_limit_counts_the_jobs_of_its_own_line_and_of_others_in_one_claim(app, add, hand, names):
+    wide, narrow = names
+    app.limit(wide, concurrency=4)
+    app.limit(narrow, concurrency=3)
+    add(3, wide)
+    add(3, wide, narrow)
+    assert scopes(hand().claim_once(100))[wide] == 4
+
+
+def test_jobs_behind_many_that_another_limit_holds_back_start(app, add, hand):
+    app.limit("tenant:*", concurrency=3)
+    app.limit("plan:*", rate="1/h")
+    add(1200, "tenant:a", "plan:big")
+    add(1200, "tenant:a", "plan:small")
+    add(5, "tenant:a")
+    assert scopes(hand().claim()) == {"tenant:a": 3, "plan:big": 1, "plan:small": 1}
+
+
 def test_concurrency_1_keeps_order_over_retries_hand_backs_and_rescues(app, add, hand):
     app.limit("chat:*", concurrency=1)
     first, second, third = add(3, "chat:7")

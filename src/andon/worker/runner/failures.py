@@ -7,7 +7,7 @@ import logging
 import re
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from andon.db.functions import storable
 from andon.errors import Stopped
@@ -17,8 +17,11 @@ from andon.queue.job import Job
 
 MAX_ERROR = 10_000
 MAX_TRACEBACK = 100_000
+MAX_FORMATTED_FRAMES = 2000
 
-_PASSWORD = re.compile(r"(://[^\s:/@]{0,200}:)[^\s@/]{1,1000}(?=@)|(\bpassword=)[^\s&'\"]+")
+# Each begins with plain text, which makes its search fast.
+_PASSWORD_IN_URL = re.compile(r"(://[^\s:/@]{0,200}:)[^\s@/]{1,1000}(?=@)")
+_PASSWORD_SETTING = re.compile(r"password=[^\s&'\"]+")
 
 
 def announce(
@@ -52,12 +55,27 @@ def describe(error: BaseException) -> tuple[str, str | None]:
         frames = frames.tb_next
     try:
         report = traceback.TracebackException(type(error), error, frames)
+        report.stack = _Stack(report.stack)
         summary, details = "".join(report.format_exception_only()), "".join(report.format())
     except BaseException:
         summary = f"{type(error).__qualname__}: {_message(error)}"
         details = "".join(["Traceback (most recent call last):\n", *traceback.format_tb(frames)])
         details += summary
     return _text(summary, MAX_ERROR), _text(details, MAX_TRACEBACK) if frames else None
+
+
+class _Stack(traceback.StackSummary):
+    """It formats each place in the code once. That parses the line, and failures come in floods."""
+
+    _formatted: ClassVar[dict[tuple[object, ...], str]] = {}
+
+    def format_frame_summary(self, frame: traceback.FrameSummary, **options: Any) -> str:
+        place = (*frame, frame.end_lineno, frame.colno, frame.end_colno)
+        if (text := self._formatted.get(place)) is None:
+            if len(self._formatted) > MAX_FORMATTED_FRAMES:
+                self._formatted.clear()
+            text = self._formatted[place] = super().format_frame_summary(frame, **options)
+        return text
 
 
 def _message(error: BaseException) -> str:
@@ -70,4 +88,5 @@ def _message(error: BaseException) -> str:
 def _text(text: str, limit: int) -> str:
     if len(text) > limit:
         text = f"{text[: limit // 2]}\n[...]\n{text[-limit // 2 :]}"
-    return storable(_PASSWORD.sub(r"\1\2***", text.strip()))
+    text = _PASSWORD_IN_URL.sub(lambda found: found[1] + "***", text.strip())
+    return storable(_PASSWORD_SETTING.sub("password=***", text))

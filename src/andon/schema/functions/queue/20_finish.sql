@@ -94,6 +94,8 @@ DECLARE
         WHERE jobs.attempt = report.attempt AND jobs.executor = holder
         FOR UPDATE OF jobs);
     unfit bigint[] := ARRAY(SELECT id FROM unnest(outcomes) WHERE kind = 'unfit');
+    unplaced bigint[];
+    queues text[];
 BEGIN
     INSERT INTO andon.errors (job, attempt, executor, error, traceback)
     SELECT id, attempt, (SELECT name FROM andon.executors WHERE id = holder), error, traceback
@@ -102,20 +104,28 @@ BEGIN
 
     UPDATE andon.jobs SET failures = failures + 1
     WHERE id = ANY (ARRAY(SELECT id FROM unnest(outcomes) WHERE kind = 'failed'));
-    UPDATE andon.jobs SET
-        stage = CASE kind WHEN 'turned_away' THEN 'parked' ELSE 'waiting' END::andon.stage,
-        lane = CASE WHEN kind = 'turned_away' THEN outcome.scope END,
-        run_at = CASE kind WHEN 'retry' THEN moment + make_interval(secs => delay)
-                           WHEN 'waiting' THEN coalesce(until, 'infinity') ELSE least(run_at, moment) END,
-        failures = failures + (kind = 'retry')::integer,
-        -- A suspect that gets as far as a wait is cleared.
-        crashes = CASE kind WHEN 'crashed' THEN least(crashes + 1, 1000) WHEN 'waiting' THEN 0 ELSE crashes END,
-        waiting_for = outcome.waiting_for,
-        expires_at = CASE WHEN kind = 'not_begun' THEN expires_at END,
-        executor = NULL
-    FROM unnest(outcomes) AS outcome
-    WHERE andon._is(jobs.id, outcome.id) AND kind IN ('retry', 'released', 'not_begun', 'crashed', 'waiting', 'turned_away');
-    PERFORM andon._place(ARRAY(SELECT id FROM unnest(outcomes) WHERE kind IN ('retry', 'released', 'not_begun', 'crashed')));
+    WITH changed AS (
+        UPDATE andon.jobs SET
+            -- A retry under no limit needs no placing, which would write its row once more.
+            stage = CASE WHEN kind = 'turned_away' THEN 'parked' WHEN kind <> 'retry' OR lane IS NOT NULL THEN 'waiting'
+                         WHEN delay > 0 THEN 'scheduled' ELSE 'ready' END::andon.stage,
+            lane = CASE WHEN kind = 'turned_away' THEN outcome.scope END,
+            run_at = CASE kind WHEN 'retry' THEN moment + make_interval(secs => delay)
+                               WHEN 'waiting' THEN coalesce(until, 'infinity') ELSE least(run_at, moment) END,
+            failures = failures + (kind = 'retry')::integer,
+            -- A suspect that gets as far as a wait is cleared.
+            crashes = CASE kind WHEN 'crashed' THEN least(crashes + 1, 1000) WHEN 'waiting' THEN 0 ELSE crashes END,
+            waiting_for = outcome.waiting_for,
+            expires_at = CASE WHEN kind = 'not_begun' THEN expires_at END,
+            executor = NULL
+        FROM unnest(outcomes) AS outcome
+        WHERE andon._is(jobs.id, outcome.id) AND kind IN ('retry', 'released', 'not_begun', 'crashed', 'waiting', 'turned_away')
+        RETURNING jobs.id, queue, stage, kind
+    )
+    SELECT array_agg(id) FILTER (WHERE stage = 'waiting' AND kind <> 'waiting'),
+           array_agg(DISTINCT queue) FILTER (WHERE stage IN ('scheduled', 'ready'))
+    INTO unplaced, queues FROM changed;
+    PERFORM andon._place(unplaced), ARRAY(SELECT andon._ring(unnest(queues)));
 
     PERFORM andon._archive(holder, array_agg(id), array_agg(attempt), NULL,
         array_agg(kind::andon.ending), array_agg(error), array_agg(stop))

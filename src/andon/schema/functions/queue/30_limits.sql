@@ -137,6 +137,49 @@ BEGIN
     ) AS latest ON true;
 END $$;
 
+-- Whether a held job is one that this worker can run at all.
+CREATE OR REPLACE FUNCTION andon._serves(holder uuid, queues text[], tasks text[], queue text, task text, unfit_for uuid[])
+RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN queue = ANY (queues) AND task = ANY (tasks) AND andon._fits(unfit_for, holder);
+
+-- Moves jobs that cannot start out of a lane, until `room` others are at its front. Those that the limit on
+-- `full_scope` holds back line up under that one.
+CREATE OR REPLACE FUNCTION andon._clear_lane(
+    name text, room integer, full_scope text, holder uuid, queues text[], tasks text[], stops jsonb, OUT moved boolean
+) LANGUAGE plpgsql AS $$
+DECLARE
+    job record;
+    misplaced bigint[] := '{}';
+    blocked bigint[] := '{}';
+BEGIN
+    -- A `room` of NULL means that the lane's limit is gone.
+    FOR job IN
+        SELECT id, room IS NULL OR run_at > clock_timestamp() OR stops ?| scopes AS is_misplaced,
+               andon._falls_under(queue, task, scopes, full_scope, NULL) AS is_blocked
+        FROM andon.jobs
+        WHERE stage = 'held' AND lane = name COLLATE "C" AND andon._unexpired(expires_at)
+          AND (room IS NULL OR andon._serves(holder, queues, tasks, queue, task, unfit_for))
+        ORDER BY -priority, id LIMIT 500
+    LOOP
+        IF job.is_misplaced THEN
+            misplaced := misplaced || job.id;
+        ELSIF job.is_blocked THEN
+            blocked := blocked || job.id;
+        ELSE
+            room := room - 1;
+            EXIT WHEN room = 0;
+        END IF;
+    END LOOP;
+    UPDATE andon.jobs SET lane = full_scope WHERE id = ANY (ARRAY(
+        SELECT id FROM andon.jobs WHERE id = ANY (blocked) AND stage::text = 'held' FOR UPDATE SKIP LOCKED));
+    moved := FOUND;
+    IF misplaced <> '{}' THEN
+        misplaced := ARRAY(SELECT id FROM andon.jobs WHERE id = ANY (misplaced) AND stage::text = 'held' FOR UPDATE SKIP LOCKED);
+        PERFORM andon._place(misplaced);
+        moved := moved OR misplaced <> '{}';
+    END IF;
+END $$;
+
 -- Picks held jobs that may start. Lanes take turns: each call goes on from `place`, the last lane
 -- visited, which is '' at the end of a round. So a long lane costs what a short one does.
 CREATE OR REPLACE FUNCTION andon._admit(
@@ -144,113 +187,94 @@ CREATE OR REPLACE FUNCTION andon._admit(
     OUT ids bigint[], OUT opens timestamptz, OUT contended boolean, OUT moved boolean
 ) LANGUAGE plpgsql AS $$
 DECLARE
-    this_lane text COLLATE "C";
-    rule andon.limits;
     running jsonb;
-    -- The room left under each limit that has been met so far, and under this lane's.
+    -- For each lane after `start`, as many of its first jobs as its own limit has room for, or else a row with no job.
+    fronts CURSOR (start text) FOR
+        WITH RECURSIVE lanes (name, visit) AS (
+            SELECT start COLLATE "C", 0
+            UNION ALL
+            SELECT (SELECT lane FROM andon.jobs WHERE stage = 'held' AND lane > name ORDER BY stage, lane LIMIT 1), visit + 1
+            FROM lanes WHERE name IS NOT NULL AND visit <= greatest(200, want)
+        )
+        SELECT name AS lane, ordered, (space).*, job.*
+        FROM lanes LEFT JOIN LATERAL (
+            SELECT coalesce(concurrency = 1, false) AS ordered, andon._room(name, rule::andon.limits, running) AS space
+            FROM andon._limit_on(name) AS rule OFFSET 0
+        ) AS own ON true LEFT JOIN LATERAL (
+            SELECT id, run_at,
+                   coalesce(stops ?| scopes, false) OR NOT andon._serves(holder, queues, tasks, queue, task, unfit_for) AS barred,
+                   array_remove(CASE WHEN broad THEN andon._carried(queue, task, scopes) ELSE coalesce(scopes, '{}') END, name)
+                       AS other_scopes
+            FROM andon.jobs
+            WHERE stage = 'held' AND lane = name AND NOT stops ? name AND andon._unexpired(expires_at)
+              AND (ordered OR andon._serves(holder, queues, tasks, queue, task, unfit_for))
+            ORDER BY -priority, id LIMIT least(greatest((space).room, 0), want)
+        ) AS job ON true
+        WHERE visit > 0;
+    -- The lane of each job in `ids`.
+    their_lanes text[] := '{}';
+    -- The scopes that have been met as another than a job's lane, and the room left under those that have a limit.
+    met text[] := '{}';
     rooms jsonb := '{}';
-    room integer;
     space record;
-    job record;
-    other record;
-    shape text[];
-    -- The limited scopes of jobs of this shape, other than the lane.
-    limited text[];
-    blocker text;
-    scope text;
-    ordered boolean;
-    misplaced bigint[] := '{}';
+    full_scope text;
+    other text;
+    cleared text[];
 BEGIN
     ids := '{}';
     contended := false;
     moved := false;
-    FOR visit IN 0..greatest(200, want) LOOP
-        SELECT lane INTO this_lane FROM andon.jobs
-        WHERE stage = 'held' AND lane > place COLLATE "C" ORDER BY stage, lane LIMIT 1;
-        IF NOT FOUND THEN
+    IF NOT EXISTS (SELECT FROM andon.jobs WHERE stage = 'held' AND lane > place COLLATE "C") THEN
+        place := '';
+        RETURN;
+    ELSIF NOT pg_try_advisory_xact_lock(andon._admission_lock()) THEN
+        contended := true;
+        RETURN;
+    END IF;
+    running := andon._running_by_scope();
+    FOR job IN fronts(place) LOOP
+        IF job.lane IS NULL THEN
             place := '';
             EXIT;
         END IF;
-        EXIT WHEN cardinality(ids) >= want;
-        IF running IS NULL THEN
-            contended := NOT pg_try_advisory_xact_lock(andon._admission_lock());
-            EXIT WHEN contended;
-            running := andon._running_by_scope();
-        END IF;
-        place := this_lane;
-        CONTINUE WHEN stops ? this_lane;
-        SELECT * INTO rule FROM andon._limit_on(this_lane);
-        IF NOT FOUND THEN
-            misplaced := misplaced || ARRAY(
-                SELECT id FROM andon.jobs WHERE stage = 'held' AND lane = this_lane ORDER BY -priority, id LIMIT 1000);
+        IF cardinality(ids) >= want THEN
+            EXIT WHEN job.lane <> place;
             CONTINUE;
         END IF;
-        space := andon._room(this_lane, rule, running);
-        opens := least(opens, space.opens);
-        room := coalesce((rooms ->> this_lane)::integer, space.room);
-        CONTINUE WHEN room <= 0;
-        ordered := coalesce(rule.concurrency = 1, false);
-        shape := NULL;
-        FOR job IN
-            SELECT id, queue, task, scopes, run_at, unfit_for FROM andon.jobs
-            WHERE stage = 'held' AND lane = this_lane
-              AND (ordered OR queue = ANY (queues) AND task = ANY (tasks) AND andon._fits(unfit_for, holder))
-              AND andon._unexpired(expires_at)
-            ORDER BY -priority, id LIMIT CASE WHEN ordered THEN 1 ELSE want + 500 END
-        LOOP
-            IF job.run_at > clock_timestamp() OR stops ?| job.scopes
-                OR NOT (job.queue = ANY (queues) AND job.task = ANY (tasks) AND andon._fits(job.unfit_for, holder)) THEN
-                IF NOT ordered THEN
-                    misplaced := misplaced || job.id;
-                ELSIF job.run_at > clock_timestamp() THEN
-                    opens := least(opens, job.run_at);
+        place := job.lane;
+        opens := least(opens, job.opens);
+        CONTINUE WHEN job.id IS NULL AND (job.room IS NOT NULL OR stops ? place);
+        full_scope := NULL;
+        IF NOT job.barred AND job.run_at <= clock_timestamp() THEN
+            CONTINUE WHEN (rooms ->> place)::integer <= 0;
+            FOREACH other IN ARRAY job.other_scopes LOOP
+                IF other <> ALL (met) THEN
+                    met := met || other;
+                    SELECT its.* INTO space FROM andon._limit_on(other) AS rule, andon._room(other, rule, running) AS its;
+                    IF FOUND THEN
+                        opens := least(opens, space.opens);
+                        rooms := rooms || jsonb_build_object(other, space.room - cardinality(array_positions(their_lanes, other)));
+                    END IF;
+                END IF;
+                full_scope := coalesce(full_scope, CASE WHEN (rooms ->> other)::integer <= 0 THEN other END);
+            END LOOP;
+            IF full_scope IS NULL THEN
+                ids := ids || job.id;
+                their_lanes := their_lanes || place;
+                IF rooms <> '{}' THEN
+                    FOREACH other IN ARRAY job.other_scopes || place LOOP
+                        CONTINUE WHEN NOT rooms ? other;
+                        rooms := rooms || jsonb_build_object(other, (rooms ->> other)::integer - 1);
+                    END LOOP;
                 END IF;
                 CONTINUE;
             END IF;
-            IF NOT broad AND job.scopes = ARRAY[this_lane] THEN
-                shape := NULL;
-                limited := '{}';
-            ELSIF shape IS DISTINCT FROM ARRAY[job.queue, job.task] || job.scopes THEN
-                shape := ARRAY[job.queue, job.task] || job.scopes;
-                limited := '{}';
-                FOR other IN
-                    SELECT carried, its_rule::andon.limits AS rule
-                    FROM unnest(andon._carried(job.queue, job.task, job.scopes)) AS carried,
-                        andon._limit_on(carried) AS its_rule
-                LOOP
-                    CONTINUE WHEN other.carried = ANY (limited || this_lane);
-                    limited := limited || other.carried;
-                    IF NOT rooms ? other.carried THEN
-                        space := andon._room(other.carried, other.rule, running);
-                        rooms := rooms || jsonb_build_object(other.carried, space.room);
-                        opens := least(opens, space.opens);
-                    END IF;
-                END LOOP;
-            END IF;
-            blocker := NULL;
-            FOREACH scope IN ARRAY limited LOOP
-                blocker := coalesce(blocker, CASE WHEN (rooms ->> scope)::integer <= 0 THEN scope END);
-            END LOOP;
-            IF blocker IS NULL THEN
-                ids := ids || job.id;
-                room := room - 1;
-                FOREACH scope IN ARRAY limited LOOP
-                    rooms := rooms || jsonb_build_object(scope, (rooms ->> scope)::integer - 1);
-                END LOOP;
-            ELSIF NOT ordered THEN
-                -- It lines up under the limit that holds it back, out of this lane's way.
-                UPDATE andon.jobs SET lane = blocker WHERE id = (
-                    SELECT id FROM andon.jobs WHERE id = job.id AND stage = 'held' FOR UPDATE SKIP LOCKED);
-                moved := moved OR FOUND;
-            END IF;
-            EXIT WHEN cardinality(ids) >= want OR room <= 0;
-        END LOOP;
-        rooms := rooms || jsonb_build_object(this_lane, room);
+        END IF;
+        IF job.ordered THEN
+            opens := least(opens, CASE WHEN job.run_at > clock_timestamp() THEN job.run_at END);
+        ELSIF cleared IS DISTINCT FROM ARRAY[place, full_scope] THEN
+            cleared := ARRAY[place, full_scope];
+            moved := andon._clear_lane(place, job.room, full_scope, holder, queues, tasks, stops) OR moved;
+        END IF;
     END LOOP;
-    IF misplaced <> '{}' THEN
-        misplaced := ARRAY(
-            SELECT id FROM andon.jobs WHERE id = ANY (misplaced) AND stage = 'held' FOR UPDATE SKIP LOCKED);
-        PERFORM andon._place(misplaced);
-        moved := moved OR misplaced <> '{}';
-    END IF;
 END $$;
