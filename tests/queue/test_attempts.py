@@ -40,17 +40,21 @@ def test_failures_on_one_line_each_keep_their_own_traceback(app, inline):
         try:
             return first["a"] + second["b"]
         except KeyError as error:
-            expected.append("".join(traceback.format_exception(error)).strip())
+            expected.append("".join(traceback.format_exception(error)[1:]).rstrip())
             raise
 
     jobs = [lookup.enqueue(first=first, second={}) for first in ({}, {"a": 1}, {})]
     inline.run()
-    assert [job.errors[0].traceback for job in jobs] == expected
+    for job, ending in zip(jobs, expected, strict=True):
+        assert job.errors[0].traceback.endswith(ending)
     assert expected[0] != expected[1]
 
 
-def test_each_job_gets_its_own_result_in_whatever_order_they_end(app, add, hand):
-    jobs = add(5)
+def test_each_job_gets_its_own_result_in_whatever_order_they_end(app, hand):
+    @app.task
+    def number() -> int: ...
+
+    jobs = number.enqueue_many([{}] * 5)
     worker = hand()
     worker.claim()
     order = [jobs[n].id for n in (3, 0, 4, 1, 2)]

@@ -69,7 +69,8 @@ class _Stack(traceback.StackSummary):
 
     _formatted: ClassVar[dict[tuple[object, ...], str]] = {}
 
-    def format_frame_summary(self, frame: traceback.FrameSummary, **options: Any) -> str:
+    def format_frame_summary(self, frame_summary: traceback.FrameSummary, **options: Any) -> str:
+        frame = frame_summary
         place = (*frame, frame.end_lineno, frame.colno, frame.end_colno)
         if (text := self._formatted.get(place)) is None:
             if len(self._formatted) > MAX_FORMATTED_FRAMES:

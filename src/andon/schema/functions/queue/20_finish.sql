@@ -109,7 +109,7 @@ BEGIN
             -- A retry under no limit needs no placing, which would write its row once more.
             stage = CASE WHEN kind = 'turned_away' THEN 'parked' WHEN kind <> 'retry' OR lane IS NOT NULL THEN 'waiting'
                          WHEN delay > 0 THEN 'scheduled' ELSE 'ready' END::andon.stage,
-            lane = CASE WHEN kind = 'turned_away' THEN outcome.scope END,
+            lane = CASE WHEN kind IN ('turned_away', 'waiting') THEN outcome.scope END,
             run_at = CASE kind WHEN 'retry' THEN moment + make_interval(secs => delay)
                                WHEN 'waiting' THEN coalesce(until, 'infinity') ELSE least(run_at, moment) END,
             failures = failures + (kind = 'retry')::integer,

@@ -65,7 +65,7 @@ END $$;
 SELECT andon._expose('andon.set_limit(text, integer, integer, interval)', 'operator');
 
 CREATE OR REPLACE FUNCTION andon._falls_under(queue text, task text, scopes text[], scope text, prefix text)
-RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURNS boolean LANGUAGE sql STABLE
 RETURN CASE
     WHEN scope IN ('all', 'queue:*', 'task:*', 'queue:' || queue) OR scope = ANY (scopes) THEN true
     WHEN prefix IS NOT NULL THEN strpos(E'\n' || array_to_string(scopes, E'\n'), E'\n' || prefix) > 0

@@ -6,9 +6,9 @@ CREATE OR REPLACE FUNCTION andon._census() RETURNS SETOF andon._counted LANGUAGE
 DECLARE
     pages bigint := pg_relation_size('andon.jobs') / current_setting('block_size')::integer;
     -- Odd, so that it does not keep step with batches of a round size.
-    stride bigint := pages / 120 | 1;
-    oldest tid[] := ARRAY(SELECT ctid FROM andon.jobs ORDER BY id LIMIT CASE WHEN pages > 500 THEN 2000 END);
-    whole boolean := pages <= 500 OR cardinality(oldest) < 2000;
+    stride bigint := pages / 240 | 1;
+    oldest tid[] := ARRAY(SELECT ctid FROM andon.jobs ORDER BY id LIMIT CASE WHEN pages > 1100 THEN 2000 END);
+    whole boolean := pages <= 1100 OR cardinality(oldest) < 2000;
     seen tid[] := oldest;
     queues text[];
     share integer;
