@@ -1,5 +1,6 @@
-"""A deploy between two attempts never leaves a job with another step's result."""
+"""Neither a deploy nor parallel branches leave a job with another step's result."""
 
+import asyncio
 import contextlib
 import textwrap
 
@@ -104,6 +105,40 @@ def test_no_step_runs_after_the_error_is_swallowed(app, inline):
     job = task.enqueue()
     inline.run(ahead="2h")
     assert (job.state, ran) == ("failed", [])
+
+
+@pytest.mark.parametrize("cut_short", [None, "a", "b"])
+@pytest.mark.parametrize("name", ["summarize", "summarize {}", "notify"])
+def test_parallel_branches_never_swap_their_results(app, inline, name, cut_short):
+    @app.task(backoff=0)
+    async def task():
+        job, b_has_begun = current_job(), asyncio.Event()
+
+        async def fetch(item):
+            if item == "a":
+                await b_has_begun.wait()
+
+        async def summarize(item):
+            b_has_begun.set()
+            assert (item, job.attempt) != (cut_short, 1)
+            return None if name == "notify" else item
+
+        async def branch(item):
+            await job.astep("fetch", fetch, item)
+            return await job.astep(name.format(item), summarize, item)
+
+        results = await asyncio.gather(branch("a"), branch("b"), return_exceptions=job.attempt == 1)
+        await job.asleep("1h")
+        return results
+
+    job = task.enqueue()
+    inline.run(ahead="2h")
+    if name == "summarize {}":
+        assert job.result(0) == ["a", "b"]
+    elif name == "notify" and not cut_short:
+        assert job.result(0) == [None, None]
+    else:
+        assert "belongs to another step of that name" in job.error
 
 
 def test_a_job_with_an_ended_jobs_id_gets_none_of_its_results(app, url, sql, inline):

@@ -150,8 +150,9 @@ class CurrentJob(Permit):
             function = function.function
         if inspect.iscoroutinefunction(function):
             raise UsageError(f'step "{name}" is an async def. Use `await job.astep(...)`.')
-        hint, site = step_codec.hint_of(function), call_site(self.kind.package)
-        with Unit(self, checked_name(name, "a step's name"), site=site) as step:
+        hint = step_codec.hint_of(function)
+        with Unit(self, checked_name(name, "a step's name")) as step:
+            step.site = call_site(self.kind.package, step.key)
             if (stored := self.database.run(step.recall())) is None:
                 with _span(step):
                     stored = self._run_step(step, hint, function, args, kwargs)
@@ -178,8 +179,9 @@ class CurrentJob(Permit):
         """The same. A function that is no `async def` runs on a thread."""
         if isinstance(function, Task):
             function = function.function
-        hint, site = step_codec.hint_of(function), call_site(self.kind.package)
-        with Unit(self, checked_name(name, "a step's name"), site=site) as step:
+        hint = step_codec.hint_of(function)
+        with Unit(self, checked_name(name, "a step's name")) as step:
+            step.site = call_site(self.kind.package, step.key)
             if (stored := await step.arecall()) is None:
                 with _span(step):
                     if inspect.iscoroutinefunction(function):

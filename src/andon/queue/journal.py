@@ -135,7 +135,7 @@ class Journal:
         self.over = False
         self.positions = Positions(job.attempt)
         self.began = clock()
-        self._mismatches: Mismatches | None = None
+        self.mismatches = Mismatches(self.stored)
         self._names: dict[str, int] = {}
         self._pid = os.getpid()
         self._waits: list[Suspended] = []
@@ -192,15 +192,6 @@ class Journal:
         entry = self.stored.get(key)
         self.reached[key] = finished = entry is not None and entry.result is not None
         return entry if finished else None
-
-    def check_site(self, key: str, site: int) -> None:
-        """Fail the job if changed code has mixed up the results of steps of one name."""
-        if self._mismatches and self._mismatches.error:  # The handler has swallowed it.
-            raise self._mismatches.error
-        stored_at = entry.site if (entry := self.stored.get(key)) else None
-        if site and site != stored_at and (stored_at or self._mismatches):
-            self._mismatches = self._mismatches or Mismatches(self.stored)
-            self._mismatches.check(key, site)
 
     def has_passed(self, key: str) -> bool:
         """Whether this attempt has come to a key, or has replayed a step around it."""

@@ -47,12 +47,13 @@ class Unit(Branch):
 
     __slots__ = ("_token", "job", "journal", "kind", "name", "no_approvals", "position", "site")
 
-    def __init__(self, job: Owner, name: str, kind: str = "step", site: int = 0) -> None:
+    def __init__(self, job: Owner, name: str, kind: str = "step") -> None:
         self.job = job
         self.journal = journal = job.journal_of()
         self.name = name
         self.kind = kind
-        self.site = site
+        # Where a step is called. See `call_site`.
+        self.site = 0
         # If set, an approval directly inside it raises a `UsageError` that says this.
         self.no_approvals: str | None = None
         super().__init__(journal.key(name))
@@ -92,7 +93,7 @@ class Unit(Branch):
         self.job.pass_gate()
         yield from journal.load()
         journal.has_replies |= self.kind == "reply"
-        journal.check_site(self.key, self.site)
+        journal.mismatches.check(self.key, self.site)
         if entry := journal.recall(self.key):
             if entry.events:
                 journal.emit(entry.events.split("\n"), self.outer)
