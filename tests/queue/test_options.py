@@ -85,6 +85,22 @@ def test_a_jobs_timeout_takes_the_place_of_its_tasks(worker):
     assert longer.result(20) is lifted.result(20) is None
 
 
+def test_sql_sets_an_expiry_and_a_timeout(app, url, sql, inline):
+    @app.task
+    async def slow():
+        await asyncio.sleep(60)
+
+    enqueue = "SELECT andon.enqueue_timed('slow', {})".format
+    for bad in ("expires => '0'", "timeout => '-1s'", "delay => '2h', expires => '1h'"):
+        with pytest.raises(psycopg.errors.InvalidParameterValue):
+            sql(url, enqueue(bad))
+    [(timed,)] = sql(url, enqueue("timeout => '0.05s'"))
+    [(expired,)] = sql(url, enqueue("queue => 'unserved', expires => '1h'"))
+    inline.run(ahead="2h")
+    assert app.job(timed).error == "timed out after 0.05 s"
+    assert app.job(expired).error == "it expired before it could start"
+
+
 def test_a_producer_enqueues_by_name(app, url, hand):
     @app.task(queue="mail")
     def send(to: str, timeout: int = 0): ...

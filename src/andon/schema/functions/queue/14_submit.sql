@@ -38,7 +38,7 @@ END $$;
 -- Checks a caller's options, and enqueues. The queue and scopes that a worker declared for the task apply.
 CREATE OR REPLACE FUNCTION andon._submit(
     task text, lines text, queue text, priority integer, delay interval, run_at timestamptz, unique_key text,
-    scopes text[]
+    scopes text[], expires interval DEFAULT NULL, timeout interval DEFAULT NULL
 ) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     declared andon.tasks;
@@ -51,7 +51,7 @@ BEGIN
         PERFORM andon._refuse('the name of a task needs 1 to 200 printable characters');
     END IF;
     -- Each transaction sets up every expression that it reaches, which costs the usual call more than its INSERT.
-    IF num_nonnulls(queue, delay, run_at, unique_key, scopes, declared.templates) = 0 AND priority = 0 THEN
+    IF num_nonnulls(queue, delay, run_at, unique_key, scopes, expires, timeout, declared.templates) = 0 AND priority = 0 THEN
         RETURN andon.enqueue_lines(task, lines, coalesce(declared.queue, 'default'), declared.scopes);
     END IF;
     queue := coalesce(andon._fold(queue), declared.queue, 'default');
@@ -87,7 +87,8 @@ BEGIN
         INTO job_scopes FROM string_to_table(lines COLLATE "C", E'\n') AS line;
     END IF;
     RETURN andon.enqueue_lines(task, lines, queue, scopes, priority,
-        run_at => coalesce(run_at, clock_timestamp() + delay), unique_key => unique_key, job_scopes => job_scopes);
+        run_at => coalesce(run_at, clock_timestamp() + delay), unique_key => unique_key, job_scopes => job_scopes,
+        timeout => date_part('epoch', timeout), expires_at => clock_timestamp() + expires);
 END $$;
 
 -- Enqueues from any language.
@@ -101,6 +102,24 @@ BEGIN
 END $$;
 SELECT andon._expose(
     'andon.enqueue(text, jsonb, text, integer, interval, timestamptz, text, text[])',
+    'producer worker operator');
+
+-- The same with two more options, which cannot be added to a signature that programs rely on.
+CREATE OR REPLACE FUNCTION andon.enqueue_timed(
+    task text, arguments jsonb DEFAULT '{}', queue text DEFAULT NULL, priority integer DEFAULT 0,
+    delay interval DEFAULT NULL, run_at timestamptz DEFAULT NULL, unique_key text DEFAULT NULL,
+    scopes text[] DEFAULT NULL, expires interval DEFAULT NULL, timeout interval DEFAULT NULL
+) RETURNS bigint LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT (andon._is_duration(expires) AND andon._is_duration(timeout)) THEN
+        PERFORM andon._refuse('expires or timeout is out of range: each is from zero to 1,000 years');
+    ELSIF expires = '0' THEN
+        PERFORM andon._refuse('with expires of zero the job could never start. Leave it out for no expiry');
+    END IF;
+    RETURN andon._submit(task, andon._line(arguments), queue, priority, delay, run_at, unique_key, scopes, expires, timeout);
+END $$;
+SELECT andon._expose(
+    'andon.enqueue_timed(text, jsonb, text, integer, interval, timestamptz, text, text[], interval, interval)',
     'producer worker operator');
 
 -- One job for each element. NULL, which is what `array_agg` makes of no rows, is none.

@@ -87,3 +87,4 @@ SELECT name, true, spelling[1], spelling[2], tick, tick, name, queue, 0, scopes,
 DROP TABLE andon.old_ticks;
 
 DROP PROCEDURE IF EXISTS andon.requeue(bigint, bigint[]);
+DROP FUNCTION IF EXISTS andon._submit(text, text, text, integer, interval, timestamptz, text, text[]);
