@@ -49,9 +49,10 @@ SOAK_RETENTION = "30 seconds"
 SOAK_SAMPLE_SECONDS = 5
 # These are shown, and all of Andon's tables are judged.
 SHOWN_TABLES = ("jobs", "history", "calls", "steps", "events", "accounts", "usage_changes", "usage")
-# A series is flat if its mean over the last third is within this factor and margin of that over the
+# A series is flat if its mean over the last third is within a factor and a margin of that over the
 # middle third. The first third is for reaching a steady state. Steady growth from zero gives 1.67.
-FLAT_FACTOR = 1.15
+# Tables hold the runs of the last while, so they may also grow as much as the rate of runs does.
+MEMORY_FACTOR, TABLE_FACTOR = 1.1, 1.25
 FLAT_MARGINS = {"MB": 0.5, "rows": 200}
 
 connect = functools.partial(psycopg.connect, autocommit=True)
@@ -225,7 +226,7 @@ def describe(sample):
 
 
 def soak(url, env, options):
-    samples, jobs, enqueued, ended = [], {}, 0, 0
+    samples, progress, jobs, enqueued, ended = [], [], {}, 0, 0
 
     def keep_running(backlog):
         """Check the runs that have ended before their retention does, and fill up the queue."""
@@ -249,13 +250,14 @@ def soak(url, env, options):
             while time.monotonic() < began + second:
                 keep_running(options.agents * 5 // 4)
             samples.append(sizes(connection, process))
+            progress.append(ended)
             if second % 60 == 0 or second == seconds:
                 rate = (ended - ended_before) / (time.monotonic() - shown_at)
                 shown_at, ended_before = time.monotonic(), ended
                 print(
                     f"{second / 60:4.1f} min: {rate:.1f} runs/s,", describe(samples[-1]), flush=True
                 )
-        say_whether_flat(samples)
+        say_whether_flat(samples, progress)
         while jobs:
             keep_running(0)
     check_spending(url, ended)
@@ -263,17 +265,22 @@ def soak(url, env, options):
     print(f"All {ended:,} runs had the right answer and cost, and made each request once.")
 
 
-def say_whether_flat(samples):
+def say_whether_flat(samples, progress):
+    """`progress` has how many runs had ended at each sample."""
     third, growing = len(samples) // 3, []
+    start, turn, end = progress[-2 * third - 1], progress[-third - 1], progress[-1]
+    faster = (end - turn) / max(turn - start, 1)
+    print(f"The last third did {faster:.2f}x the runs of the middle one.")
     middle, last = (
         {series: statistics.mean(each[series] for each in part) for series in samples[0]}
-        for part in (samples[third:-third], samples[-third:])
+        for part in (samples[-2 * third : -third], samples[-third:])
     )
     for title, means in (("middle", middle), ("last", last)):
         shown = {key: round(mean) if key[1] == "rows" else mean for key, mean in means.items()}
         print(f"Mean of the {title} third:", describe(shown))
     for (name, unit), before in middle.items():
-        if (after := last[name, unit]) > before * FLAT_FACTOR + FLAT_MARGINS[unit]:
+        factor = TABLE_FACTOR * max(faster, 1) if (name, "rows") in middle else MEMORY_FACTOR
+        if (after := last[name, unit]) > before * factor + FLAT_MARGINS[unit]:
             growing.append(f"{name} from {before:,.1f} to {after:,.1f} {unit}")
     print(f"NOT FLAT: {'; '.join(growing)}" if growing else "Flat.", flush=True)
 
