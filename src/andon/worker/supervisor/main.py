@@ -129,6 +129,7 @@ class Supervisor:
             claiming,
             slow,
             self._on_doubt,
+            pool.note_failure,
         )
         self._state = WorkerState(
             self._fetcher, pool, outcomes, [claiming, slow], relay, self._alerts

@@ -14,6 +14,7 @@ from andon.observe.alerts import Alerts
 from andon.observe.log import event
 from andon.observe.spending import Spending
 from andon.queue import claim, manage
+from andon.queue.attempts import AttemptEnd
 from andon.queue.scheduler import LOOK_SECONDS, Scheduler
 from andon.queue.task import TaskSpec
 from andon.stop.clock import clock
@@ -34,6 +35,8 @@ class CheckIn(msgspec.Struct):
     incarnation: str
     cancelled: list[tuple[int, int]]
     gone: list[str]
+    # Each with its task. They failed with a lost worker, whose app could not be told.
+    failures: list[tuple[str, AttemptEnd]]
 
 
 class Maintenance:
@@ -51,6 +54,7 @@ class Maintenance:
         database: DatabaseLoop,
         slow_database: DatabaseLoop,
         on_restart: Callable[[], None],
+        on_failure: Callable[[str, AttemptEnd], None],
     ) -> None:
         """`database` is the loop that claims, and `slow_database` one that may be held up."""
         self._executor = executor
@@ -66,6 +70,7 @@ class Maintenance:
         self._pruned_to = 0
         self._incarnation: str | None = None
         self._on_restart = on_restart
+        self._on_failure = on_failure
         self.checked_in_at = float("-inf")
         self.queues: list[manage.QueueStatus] = []
         self.spending: Spending | None = None
@@ -104,6 +109,8 @@ class Maintenance:
         self._incarnation = news.incarnation
         if news.cancelled:
             self._enforcer.cancel(dict(news.cancelled))
+        for task, end in news.failures:
+            self._on_failure(task, end)
         for executor in news.gone:
             yield from self._rescue(executor, None)
         self._rescued &= set(dead := self._dead)

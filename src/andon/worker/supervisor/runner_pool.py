@@ -11,7 +11,7 @@ import msgspec
 
 from andon.observe.log import event
 from andon.process import tree
-from andon.queue.attempts import JobBatch
+from andon.queue.attempts import AttemptEnd, JobBatch
 from andon.queue.claim import Group
 from andon.queue.task import TaskSpec
 from andon.stop.clock import clock
@@ -203,6 +203,10 @@ class RunnerPool:
             self._placement.withdraw(runner)
         runner.obey_state()
 
+    def note_failure(self, task: str, end: AttemptEnd) -> None:
+        """Have a runner tell the app of a failure that raised nothing in it."""
+        self._untold.append(Failed(task, end))
+
     def _tell_failures(self) -> None:
         while self._untold and (runner := self._placement.first_open()):
             runner.send(self._untold.popleft())
@@ -257,7 +261,7 @@ class RunnerPool:
                 self._bystanders.setdefault(stop.epoch, []).append(ended.end.id)
             self._outcomes.add(ended.batch, ended.end, cut_off=self._frozen_since is not None)
             if ended.end.is_failure:
-                self._untold.append(Failed(ended.batch.task.name, ended.end))
+                self.note_failure(ended.batch.task.name, ended.end)
         self._running -= state.running
         self._listener.on_room()
         if state.stops:
@@ -318,7 +322,7 @@ class RunnerPool:
             if ended := state.ended(end):
                 self._outcomes.add(ended.batch, ended.end)
                 if ended.imposed and ended.end.is_failure:
-                    self._untold.append(Failed(ended.batch.task.name, ended.end))
+                    self.note_failure(ended.batch.task.name, ended.end)
             # An exception raised at an arbitrary point can leave a lock held or a client broken,
             # and only the end of the process reaches work that was handed to its standing pools.
             if end.kind == "stopped" and state.kind != "shared":

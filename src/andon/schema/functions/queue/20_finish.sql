@@ -140,53 +140,6 @@ BEGIN
 END $$;
 SELECT andon._pin_plans('andon._settle(uuid, andon._outcome[])');
 
--- These jobs and their descendants, live or ended.
-CREATE OR REPLACE FUNCTION andon._descendants(roots bigint[]) RETURNS bigint[] LANGUAGE sql STABLE AS $$
-    WITH RECURSIVE family (id) AS (
-        SELECT unnest(roots)
-        UNION
-        SELECT child.id FROM family, LATERAL (
-            SELECT id FROM andon.jobs WHERE parent = family.id
-            UNION ALL
-            SELECT id FROM andon.history WHERE parent = family.id
-            UNION ALL
-            SELECT job FROM andon.ancestry WHERE ancestor = family.id) AS child
-    )
-    SELECT ARRAY(SELECT id FROM family)
-$$;
-
--- The live ones among them.
-CREATE OR REPLACE FUNCTION andon._family(roots bigint[]) RETURNS bigint[] LANGUAGE sql STABLE AS $$
-    SELECT ARRAY(SELECT id FROM andon.jobs WHERE id = ANY ((SELECT andon._descendants(roots))::bigint[]) ORDER BY id)
-$$;
-
--- A running job stays running until its worker has ended it, but can only end as cancelled.
-CREATE OR REPLACE FUNCTION andon._cancel(roots bigint[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
-DECLARE
-    reached bigint[] := '{}';
-    fresh bigint[];
-BEGIN
-    -- Until nothing is new: a job that finishes meanwhile may leave a child behind.
-    LOOP
-        fresh := ARRAY(
-            SELECT id FROM andon.jobs WHERE id = ANY (andon._family(roots)) AND NOT cancelled
-            ORDER BY id FOR UPDATE);
-        EXIT WHEN fresh = '{}' AND NOT EXISTS (
-            SELECT FROM andon.jobs WHERE id = ANY (andon._family(roots)) AND NOT cancelled);
-        reached := reached || fresh;
-        UPDATE andon.jobs SET cancelled = true WHERE id = ANY (fresh) AND stage = 'running';
-        IF FOUND THEN
-            PERFORM pg_notify('andon_jobs', '');
-        END IF;
-        PERFORM andon._archive(NULL, array_agg(id), array_agg(attempt), NULL, array_agg('cancelled'::andon.ending))
-        FROM andon.jobs WHERE id = ANY (fresh) AND stage <> 'running' HAVING count(*) > 0;
-        IF EXISTS (SELECT FROM andon.jobs WHERE id = ANY (fresh) AND NOT cancelled) THEN
-            RAISE EXCEPTION 'nothing was cancelled: a trigger or rule on andon.jobs discards the change';
-        END IF;
-    END LOOP;
-    RETURN reached;
-END $$;
-
 -- Takes back the jobs of a worker that is gone. `silent` is the serial that the caller saw stand
 -- still, or NULL for a worker that is no longer an executor at all.
 CREATE OR REPLACE FUNCTION andon.rescue(dead uuid, silent bigint) RETURNS integer LANGUAGE plpgsql AS $$
@@ -222,6 +175,7 @@ BEGIN
     ) AS stop ON true
     WHERE executor = dead;
     PERFORM andon._settle(dead, outcomes);
+    INSERT INTO andon.lost_failures SELECT id FROM unnest(outcomes) WHERE kind = 'failed' ON CONFLICT DO NOTHING;
     RETURN coalesce(cardinality(outcomes), 0);
 END $$;
 SELECT andon._expose('andon.rescue(uuid, bigint)', 'worker');

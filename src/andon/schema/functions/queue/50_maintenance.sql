@@ -114,8 +114,26 @@ BEGIN
            OR NOT andon._unhindered(queue, task, scopes, limits_version, rules.stops, rules.limits_version, rules.broad));
 END $$;
 
--- Adds a worker's counts of ended attempts. Returns its jobs that were cancelled, and the workers
--- that left jobs behind and are no longer executors.
+-- Hands one worker some of the jobs of its tasks that failed with a lost worker, for its app's on_failure hooks.
+CREATE OR REPLACE FUNCTION andon._take_lost_failures(holder uuid) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    failures json;
+BEGIN
+    WITH taken AS MATERIALIZED (
+        SELECT job, task, attempt, error FROM andon.lost_failures, LATERAL (
+            SELECT task, attempt, error FROM andon.history WHERE id = job AND state::text = 'failed' OFFSET 0) AS ended
+        WHERE (SELECT tasks FROM andon.workers WHERE executor = holder) ? task
+        LIMIT 200 FOR UPDATE OF lost_failures SKIP LOCKED
+    ), gone AS (
+        DELETE FROM andon.lost_failures WHERE job = ANY (ARRAY(SELECT job FROM taken))
+    )
+    SELECT json_agg(json_build_array(task, json_build_object('id', job, 'attempt', attempt, 'kind', 'failed', 'error', error)))
+    INTO failures FROM taken;
+    RETURN coalesce(failures, '[]');
+END $$;
+
+-- Adds a worker's counts of ended attempts. Returns its jobs that were cancelled, the workers that left
+-- jobs behind and are no longer executors, and the failures that it is to tell its app of.
 CREATE OR REPLACE FUNCTION andon.check_in(holder uuid, counts jsonb) RETURNS json LANGUAGE plpgsql
 SET lock_timeout = '500ms' AS $$
 BEGIN
@@ -128,6 +146,7 @@ BEGIN
     RETURN json_build_object(
         'incarnation', andon._incarnation(),
         'cancelled', ARRAY(SELECT json_build_array(id, attempt) FROM andon.jobs WHERE cancelled AND executor = holder),
+        'failures', andon._take_lost_failures(holder),
         'gone', ARRAY(
             SELECT executor FROM andon.workers WHERE NOT EXISTS (SELECT FROM andon.executors WHERE id = executor)));
 END $$;

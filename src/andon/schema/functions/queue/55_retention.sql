@@ -7,6 +7,7 @@ DECLARE
 BEGIN
     DELETE FROM andon.payloads WHERE job = ANY (ids);
     DELETE FROM andon.errors WHERE job = ANY (ids);
+    DELETE FROM andon.lost_failures WHERE job = ANY (ids);
     DELETE FROM andon.steps WHERE job = ANY (ids);
     DELETE FROM andon.enqueues WHERE job = ANY (ids);
     DELETE FROM andon.lineage WHERE job = ANY (ids);

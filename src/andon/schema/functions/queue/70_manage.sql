@@ -69,11 +69,6 @@ BEGIN
 END $$;
 SELECT andon._expose('andon.read_result(bigint)', 'everyone', pin_plans => true);
 
--- Cancels jobs and their descendants. Returns the ids that it reached.
-CREATE OR REPLACE FUNCTION andon.cancel(VARIADIC ids bigint[])
-RETURNS bigint[] LANGUAGE sql AS $$ SELECT andon._cancel(ids) $$;
-SELECT andon._expose('andon.cancel(bigint[])', 'producer worker operator', pin_plans => true);
-
 -- Runs failed, stopped or cancelled jobs again, with fresh retries and their steps kept, and makes
 -- scheduled ones due now. Returns the ids that changed; one whose unique key is taken does not.
 CREATE OR REPLACE FUNCTION andon.retry(VARIADIC ids bigint[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
@@ -101,6 +96,7 @@ BEGIN
     )
     SELECT array_agg(id), array_agg(DISTINCT queue) INTO revived, queues FROM added;
     DELETE FROM andon.history WHERE id = ANY (revived);
+    DELETE FROM andon.lost_failures WHERE job = ANY (revived);
     PERFORM andon._prepare_retry(revived);
     PERFORM andon._place(hurried || CASE WHEN NOT plain THEN revived END);
     PERFORM andon._ring(queue) FROM unnest(queues) AS queue;

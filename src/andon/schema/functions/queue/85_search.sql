@@ -140,11 +140,6 @@ LANGUAGE sql STABLE SET lock_timeout = '500ms' AS $$
 $$;
 SELECT andon._expose('andon.summarize_jobs(bigint[])', 'everyone', pin_plans => true);
 
-CREATE OR REPLACE FUNCTION andon.would_cancel(ids bigint[]) RETURNS bigint[] LANGUAGE sql STABLE AS $$
-    SELECT ARRAY(SELECT id FROM andon.jobs WHERE id = ANY (andon._family(ids)) AND NOT cancelled)
-$$;
-SELECT andon._expose('andon.would_cancel(bigint[])', 'operator viewer', pin_plans => true);
-
 CREATE OR REPLACE FUNCTION andon.would_retry(ids bigint[]) RETURNS bigint[] LANGUAGE sql STABLE AS $$
     SELECT ARRAY(
         SELECT id FROM andon.jobs WHERE id = ANY (ids) AND stage IN ('scheduled', 'held') AND run_at > clock_timestamp()

@@ -88,3 +88,6 @@ DROP TABLE andon.old_ticks;
 
 DROP PROCEDURE IF EXISTS andon.requeue(bigint, bigint[]);
 DROP FUNCTION IF EXISTS andon._submit(text, text, text, integer, interval, timestamptz, text, text[]);
+
+-- Jobs that failed for good when their worker was lost, until another worker has told the app's hooks.
+CREATE TABLE andon.lost_failures (job bigint PRIMARY KEY);
