@@ -21,13 +21,14 @@ from andon.stop.permit import current
 
 MAX_BATCH_BYTES = 512 * 1024 * 1024
 
-ENQUEUE = "SELECT andon.enqueue_lines($1::text, $2::text, $3::text, $4::text[], $5::integer)"
-# Apart, so that the usual enqueue does not pay for sending what it does not use.
-ENQUEUE_WITH_MORE = ENQUEUE[:-1] + (
-    ", $6::float8, $7::timestamptz, $8::text, $9::bigint, $10::text, $11::float8, $12::float8, "
-    "$13::timestamptz, $14::text)"
+# The usual enqueues have statements of their own, and do not pay for what they do not use.
+USUAL = "$1::text, $2::text, $3::text, $4::text[], $5::integer"
+ENQUEUE_NOW = f"SELECT andon.enqueue_now({USUAL})"
+ENQUEUE_NOW_LINKED = f"SELECT andon.enqueue_now({USUAL}, $6::bigint, $7::text)"
+ENQUEUE = (
+    f"SELECT andon.enqueue_lines({USUAL}, $6::float8, $7::timestamptz, $8::text, $9::bigint, "
+    "$10::text, $11::float8, $12::float8, $13::timestamptz, $14::text)"
 )
-NO_MORE = (None,) * 9
 
 # Up to this many characters of arguments, an enqueue's time is mostly its commit.
 SMALL_ENQUEUE = 10_000
@@ -98,7 +99,8 @@ def _store(task: str, lines: str, options: EnqueueOptions, scopes: frozenset[str
         if can_share:
             _under_way.add(id(query))
         if can_share and len(_under_way) > 1:
-            ids = yield from batched(str, "enqueue_together", query.params)
+            item = (*query.params[:5], options.delay, options.run_at, traces.traceparent())
+            ids = yield from batched(str, "enqueue_together", item)
         else:
             [[ids]] = yield from explained(query)
     finally:
@@ -145,9 +147,11 @@ def _statement(
     elif scopes:
         common = arrange(scopes, frozenset())
     usual = (task, lines, options.queue, common or None, options.priority)
-    expires = options.expires
+    links, expires = (parent, traces.traceparent()), options.expires
+    when = (options.delay, options.run_at, options.unique)
+    if when == (None, None, None) and (options.timeout, expires, each) == (None, None, None):
+        if links == (None, None):
+            return Frequent(ENQUEUE_NOW, usual)
+        return Frequent(ENQUEUE_NOW_LINKED, usual + links)
     expiry = (None, expires) if isinstance(expires, datetime) else (expires, None)
-    more = (options.delay, options.run_at, options.unique, parent, traces.traceparent())
-    if (rest := (*more, options.timeout, *expiry, each)) == NO_MORE:
-        return Frequent(ENQUEUE, usual)
-    return Frequent(ENQUEUE_WITH_MORE, usual + rest)
+    return Frequent(ENQUEUE, (*usual, *when, *links, options.timeout, *expiry, each))

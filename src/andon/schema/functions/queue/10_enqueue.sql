@@ -129,18 +129,6 @@ DECLARE
     ids text;
     rung boolean;
 BEGIN
-    -- The common case, in one statement: one small job, due now, with no stop or limit anywhere.
-    IF num_nonnulls(delay, run_at, unique_key, timeout, expires_in, expires_at, job_scopes) = 0
-        AND andon._fits_in_row(lines) AND strpos(lines COLLATE "C", E'\n') = 0 THEN
-        INSERT INTO andon.jobs (enqueued_at, run_at, stage, limits_version, priority, queue, task,
-                                arguments, scopes, parent, trace)
-        SELECT moment, moment, 'ready', -1, priority, queue, task, lines, nullif(scopes, '{}'), parent, trace
-        FROM andon.head, andon.settings WHERE stops_in_force = 0 AND NOT limited
-        RETURNING id, andon._ring(queue) INTO ids, rung;
-        IF FOUND THEN
-            RETURN ids;
-        END IF;
-    END IF;
     scopes := nullif(scopes, '{}');
     due := coalesce(run_at, moment + make_interval(secs => delay), moment);
     expires_at := coalesce(expires_at, moment + make_interval(secs => expires_in));
@@ -167,7 +155,7 @@ BEGIN
             RETURNING id
         )
         SELECT string_agg(id::text, ',') INTO ids FROM added;
-    ELSIF unique_key IS NULL THEN
+    ELSIF unique_key IS NULL AND strpos(lines COLLATE "C", E'\n') > 0 THEN
         WITH added AS (
             INSERT INTO andon.jobs (id, enqueued_at, run_at, stage, lane, limits_version, priority, queue, task,
                                     arguments, scopes, parent, trace, timeout, expires_at)
@@ -179,24 +167,25 @@ BEGIN
             RETURNING id
         )
         SELECT string_agg(id::text, ',') INTO ids FROM added;
+    ELSE
+        -- One job. Another that holds its key may finish between the two statements, hence the loop.
+        FOR try IN 1..100 LOOP
+            INSERT INTO andon.jobs (enqueued_at, run_at, stage, lane, limits_version, priority, queue, task,
+                                    arguments, scopes, parent, trace, unique_key, timeout, expires_at)
+            SELECT moment, due, placement.stage, placement.lane, placement.limits_version, priority, queue, task,
+                   CASE WHEN andon._fits_in_row(lines) THEN lines ELSE '' END, scopes, parent, trace, unique_key,
+                   timeout, expires_at
+            ON CONFLICT (task, unique_key) WHERE unique_key IS NOT NULL DO NOTHING
+            RETURNING id INTO ids;
+            IF FOUND AND NOT andon._fits_in_row(lines) THEN
+                lines := andon._set_apart(ids::bigint, lines);
+            END IF;
+            EXIT WHEN FOUND;
+            SELECT id INTO ids FROM andon.jobs
+            WHERE task = enqueue_lines.task COLLATE "C" AND unique_key = enqueue_lines.unique_key COLLATE "C";
+            EXIT WHEN FOUND;
+        END LOOP;
     END IF;
-    -- The job that holds the key may finish between the two statements, hence the loop.
-    FOR try IN 1..CASE WHEN unique_key IS NULL THEN 0 ELSE 100 END LOOP
-        INSERT INTO andon.jobs (enqueued_at, run_at, stage, lane, limits_version, priority, queue, task,
-                                arguments, scopes, parent, trace, unique_key, timeout, expires_at)
-        SELECT moment, due, placement.stage, placement.lane, placement.limits_version, priority, queue, task,
-               CASE WHEN andon._fits_in_row(lines) THEN lines ELSE '' END, scopes, parent, trace, unique_key,
-               timeout, expires_at
-        ON CONFLICT (task, unique_key) WHERE unique_key IS NOT NULL DO NOTHING
-        RETURNING id INTO ids;
-        IF FOUND AND NOT andon._fits_in_row(lines) THEN
-            lines := andon._set_apart(ids::bigint, lines);
-        END IF;
-        EXIT WHEN FOUND;
-        SELECT id INTO ids FROM andon.jobs
-        WHERE task = enqueue_lines.task COLLATE "C" AND unique_key = enqueue_lines.unique_key COLLATE "C";
-        EXIT WHEN FOUND;
-    END LOOP;
     IF ids IS NULL THEN
         RAISE EXCEPTION 'the job was not stored: a trigger or rule on andon.jobs discards it';
     END IF;
@@ -208,8 +197,32 @@ SELECT andon._expose(
         || 'double precision, double precision, timestamptz, text)',
     'producer worker operator');
 
--- Several callers' enqueues, in one commit. Each item lists the first ten arguments of `enqueue_lines`, with
--- no unique key, and its reply is what that returns. Items with the same options are stored as one.
+-- The same for jobs that are due now. Each transaction sets up every expression that it reaches, so the usual
+-- enqueue has one statement to itself: one small job, with no stop or limit anywhere.
+CREATE OR REPLACE FUNCTION andon.enqueue_now(
+    task text, lines text, queue text, scopes text[], priority integer, parent bigint DEFAULT NULL,
+    trace text DEFAULT NULL, OUT ids text
+) LANGUAGE plpgsql AS $$
+#variable_conflict use_column
+DECLARE
+    moment timestamptz := clock_timestamp();
+    rung boolean;
+BEGIN
+    IF andon._fits_in_row(lines) AND strpos(lines COLLATE "C", E'\n') = 0 THEN
+        INSERT INTO andon.jobs (enqueued_at, run_at, stage, limits_version, priority, queue, task,
+                                arguments, scopes, parent, trace)
+        SELECT moment, moment, 'ready', -1, priority, queue, task, lines, nullif(scopes, '{}'), parent, trace
+        FROM andon.head WHERE stops_in_force = 0 AND NOT (SELECT limited FROM andon.settings)
+        RETURNING id::text, andon._ring(queue) INTO ids, rung;
+    END IF;
+    IF ids IS NULL THEN
+        ids := andon.enqueue_lines(task, lines, queue, scopes, priority, parent => parent, trace => trace);
+    END IF;
+END $$;
+SELECT andon._expose('andon.enqueue_now(text, text, text, text[], integer, bigint, text)', 'producer worker operator');
+
+-- Several callers' enqueues, in one commit. Each item lists the first seven arguments of `enqueue_lines` and
+-- the trace, and its reply is what that returns. Items with the same options are stored as one.
 CREATE OR REPLACE FUNCTION andon.enqueue_together(items jsonb) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (
@@ -222,7 +235,7 @@ BEGIN
                    string_to_array(andon.enqueue_lines(
                        options ->> 0, string_agg(lines, E'\n' ORDER BY place), options ->> 1,
                        ARRAY(SELECT jsonb_array_elements_text(nullif(options -> 2, 'null'))), (options ->> 3)::integer,
-                       (options ->> 4)::float8, (options ->> 5)::timestamptz, NULL, (options ->> 7)::bigint, options ->> 8
+                       (options ->> 4)::float8, (options ->> 5)::timestamptz, trace => options ->> 6
                    ), ',') AS ids
             FROM given GROUP BY options
         )

@@ -52,7 +52,7 @@ BEGIN
     END IF;
     -- Each transaction sets up every expression that it reaches, which costs the usual call more than its INSERT.
     IF num_nonnulls(queue, delay, run_at, unique_key, scopes, expires, timeout, declared.templates) = 0 AND priority = 0 THEN
-        RETURN andon.enqueue_lines(task, lines, coalesce(declared.queue, 'default'), declared.scopes);
+        RETURN andon.enqueue_now(task, lines, coalesce(declared.queue, 'default'), declared.scopes, 0);
     END IF;
     queue := coalesce(andon._fold(queue), declared.queue, 'default');
     IF NOT andon._is_name(queue, 200) THEN
@@ -85,6 +85,9 @@ BEGIN
         SELECT string_agg(array_to_string(
             andon._checked_scopes(scopes || andon._scopes_from(declared.templates, templates, line::jsonb)), E'\t'), E'\n')
         INTO job_scopes FROM string_to_table(lines COLLATE "C", E'\n') AS line;
+    END IF;
+    IF num_nonnulls(delay, run_at, unique_key, expires, timeout, job_scopes) = 0 THEN
+        RETURN andon.enqueue_now(task, lines, queue, scopes, priority);
     END IF;
     RETURN andon.enqueue_lines(task, lines, queue, scopes, priority,
         run_at => coalesce(run_at, clock_timestamp() + delay), unique_key => unique_key, job_scopes => job_scopes,
