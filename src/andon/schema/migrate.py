@@ -100,5 +100,8 @@ def _explain(error: DatabaseError, info: psycopg.ConnectionInfo) -> Exception:
                 f"{error}, with a client of schema andon. Nothing was changed. Try again."
             )
         case "55P03":
-            return SetupError(f"{error}. Nothing was changed. Try again after any pg_dump ends.")
+            return SetupError(
+                f"{error}. Nothing was changed. A long transaction, such as pg_dump's, is using "
+                "schema andon. Try again when it has ended."
+            )
     return error

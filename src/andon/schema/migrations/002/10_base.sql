@@ -23,12 +23,14 @@ BEGIN
             PERFORM set_config('lock_timeout', callers_timeout, true);
             RETURN;
         EXCEPTION WHEN lock_not_available THEN
-            IF holds_nothing OR try = 100 THEN
+            IF holds_nothing THEN
                 RAISE;
             END IF;
             relations := relation || array_remove(relations, relation);
         END;
     END LOOP;
+    RAISE object_not_in_prerequisite_state USING MESSAGE =
+        'nothing was changed, because other transactions never left schema andon free. Pause the producers, and then migrate again';
 END $$;
 
 -- The routines that each kind of role needs. `migrate` writes it anew, and `andon grant` reads it.
