@@ -1,4 +1,4 @@
-"""Andon: workers that never idle silently, and a stop that really stops."""
+"""Andon: a job queue, a stop button and budgets for autonomous workers and AI agents."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

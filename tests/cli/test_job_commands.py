@@ -209,3 +209,29 @@ def test_tokens(run):
     assert secret not in run("token", "revoke", secret, code=2).err
     run("token", "revoke", "pager")
     run("token", "revoke", "pager", code=1)
+
+
+def test_steps_are_shown_by_short_names_which_a_retry_takes(run, sql, url):
+    tool = "(agent 1) > tool 2 refund call_7 eb0667a95a4d"
+    twins = [f"(agent 1) > tool 3 mail call_{n} eb0667a95a4d" for n in (8, 9)]
+    shown = {
+        "order 123456789012": "order 123456789012",
+        f"{tool} > (approval refund) #2 0123456789abcdef": (
+            "agent 1 > tool 2 refund > approval refund #2"
+        ),
+        tool: "agent 1 > tool 2 refund",
+    } | {twin: twin for twin in twins}
+    sql(url, "SELECT andon.cancel(andon.enqueue('t'))")
+    store = "INSERT INTO andon.steps (job, name, position, result) VALUES (1, %s, %s, '1')"
+    for position, key in enumerate(shown):
+        sql(url, store, [key, position])
+    rows = run("jobs", "show", 1).out.partition("\nSTEP")[2].splitlines()[1:]
+    assert [row.partition("  ")[0] for row in rows] == list(shown.values())
+    for key, name in shown.items():
+        assert key in run("jobs", "retry", 1, "--from", name, "--dry-run", "--json")["forgotten"]
+
+
+def test_an_age_without_a_unit_deletes_nothing(run, app):
+    app.cancel(app.enqueue("t"))
+    assert "as in 0d" in run("jobs", "delete", "--older-than", "0", code=2).err
+    assert run("jobs", "delete", "--older-than", "0s", "--json")["ids"] == [1]

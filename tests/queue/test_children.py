@@ -368,7 +368,7 @@ def test_a_retry_from_the_wait_replaces_the_child_that_failed(app, inline, world
     world.broken = set()
     assert '{"at": [1, 2]}' in andon_cli("jobs", "show", job.id, url=url).stdout
     retry = ("jobs", "retry", job.id, "--from", "children")
-    assert "(children)" in andon_cli(*retry, "--dry-run", url=url).stdout
+    assert "  children" in andon_cli(*retry, "--dry-run", url=url).stdout
     assert job.state == "failed"
     assert andon_cli(*retry, url=url).returncode == 0
     inline.run()

@@ -126,11 +126,6 @@ def test_a_dead_worker_s_job_shows_its_cancel_and_the_worker_can_be_dismissed(
     assert "No executor is running" in client.post(dismiss, follow_redirects=True).text
 
 
-def test_a_step_s_name_is_shown_without_its_digests():
-    key = "(agent 1) > tool 2 refund call_7 eb0667a95a4d > (approval refund) #2 0123456789abcdef"
-    assert render.step_name(key) == "agent 1 > tool 2 refund call_7 > approval refund #2"
-
-
 def test_a_long_traceback_keeps_both_ends():
     clipped = render.clip("first\n" + "frame\n" * 20_000 + "last")
     assert (clipped[:5], clipped[-4:], len(clipped) < 21_000) == ("first", "last", True)

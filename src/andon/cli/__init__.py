@@ -57,9 +57,14 @@ def main() -> None:
     from andon.cli.common import fail
     from andon.errors import AndonError
 
-    cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-    cli.callback(help="Workers that never idle silently, and a stop that really stops.")(
-        lambda: None
+    cli = typer.Typer(
+        help="A job queue, a stop button and budgets for autonomous workers and AI agents.",
+        # Without one, Typer would take a lone subcommand for the whole program.
+        callback=lambda: None,
+        context_settings={"help_option_names": ["--help", "-h"]},
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
     )
     for name in [name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS:
         module, panel = COMMANDS[name]

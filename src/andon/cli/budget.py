@@ -1,6 +1,5 @@
 """`andon budget`: caps on money, calls, failures, repeats and jobs."""
 
-from datetime import UTC
 from decimal import Decimal
 from typing import Annotated
 
@@ -12,9 +11,10 @@ from andon.calls.budgets import Budget
 from andon.cli import common
 from andon.db.database import Database
 from andon.errors import NotFound, UsageError
+from andon.queue import words
 
 
-def _amount(name: str, metavar: str, text: str) -> typer.models.OptionInfo:
+def _option(name: str, metavar: str, text: str) -> typer.models.OptionInfo:
     return typer.Option(f"--{name}", metavar=metavar, help=text)  # type: ignore[no-any-return]
 
 
@@ -23,23 +23,23 @@ def budget(
         str | None,
         typer.Argument(metavar="[SCOPE]", help="tenant:acme, or tenant:* for each tenant apart."),
     ] = None,
-    usd: Annotated[str | None, _amount("usd", "USD", "Dollars, at list prices.")] = None,
+    usd: Annotated[str | None, _option("usd", "USD", "Dollars, at list prices.")] = None,
     calls: Annotated[
-        str | None, _amount("calls", "N", "Calls to models. On a tool: scope, to that tool.")
+        str | None, _option("calls", "N", "Calls to models. On a tool: scope, to that tool.")
     ] = None,
-    failures: Annotated[str | None, _amount("failures", "N", "Calls that fail.")] = None,
+    failures: Annotated[str | None, _option("failures", "N", "Calls that fail.")] = None,
     repeats: Annotated[
-        str | None, _amount("repeats", "N", "Uses of a tool with the same arguments and result.")
+        str | None, _option("repeats", "N", "Uses of a tool with the same arguments and result.")
     ] = None,
-    jobs: Annotated[str | None, _amount("jobs", "N", "Jobs that start.")] = None,
+    jobs: Annotated[str | None, _option("jobs", "N", "Jobs that start.")] = None,
     per: Annotated[
-        str | None, _amount("per", "SPAN", "run, hour, day (the default), week, month, or as 15m.")
+        str | None, _option("per", "SPAN", "run, hour, day (the default), week, month, or as 15m.")
     ] = None,
     timezone: Annotated[
-        str | None, _amount("timezone", "ZONE", "Whose midnight a day turns at. Default: UTC.")
+        str | None, _option("timezone", "ZONE", "Whose midnight a day turns at. Default: UTC.")
     ] = None,
     then: Annotated[
-        str | None, _amount("then", "WHAT", "When it is spent: wait (the default), or stop.")
+        str | None, _option("then", "WHAT", "When it is spent: wait (the default), or stop.")
     ] = None,
     clear: Annotated[
         bool, typer.Option("--clear", help="Remove its budgets: all, or those with this --per.")
@@ -83,10 +83,11 @@ def _rows(budget: Budget) -> list[tuple[str, ...]]:
 
 def _row(budget: Budget, balance: Balance | None) -> tuple[str, ...]:
     what = terms(budget.meter, budget.cap, budget.per)
-    what += f" in {budget.timezone}" * (budget.timezone != "UTC") + ", then stop" * (
-        budget.then == "stop"
-    )
-    turns = f"{budget.turns_at.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC" if budget.turns_at else ""
+    if budget.timezone != "UTC":
+        what += f" in {budget.timezone}"
+    if budget.then == "stop":
+        what += ", then stop"
+    turns = words.moment(budget.turns_at) if budget.turns_at else ""
     if balance is None:
         return budget.scope, what, amount(budget.meter, Decimal(0)), "", turns
     scope = balance.scope + (f" ({budget.scope})" if balance.scope != budget.scope else "")

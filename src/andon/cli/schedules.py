@@ -6,7 +6,8 @@ import typer
 
 from andon.app import App
 from andon.cli import common
-from andon.cli.jobs import Scope, Task, as_text, print_exactly
+from andon.cli.job_output import as_text, print_exactly
+from andon.cli.jobs import Scope, Task
 from andon.errors import NotFound, UsageError
 from andon.queue import words
 from andon.queue.schedules import Schedule

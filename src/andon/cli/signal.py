@@ -7,7 +7,8 @@ import typer
 
 from andon.app import App
 from andon.cli import common
-from andon.cli.jobs import Id, as_text, print_exactly
+from andon.cli.job_output import as_text, print_exactly
+from andon.cli.jobs import Id
 from andon.db.names import fold
 from andon.errors import NotFound, UsageError
 from andon.queue import manage, submit, words

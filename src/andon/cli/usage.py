@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Sequence
-from datetime import UTC
 from typing import Annotated
 
 import typer
@@ -41,7 +40,7 @@ def usage(
         header = (by or "", "calls", "failed", "input tokens", "output tokens", "usd")
         common.say(common.table(header, map(_row, rows[:MOST_ROWS])))
         common.say("and more, which --json lists\n" if rows[MOST_ROWS:] else "")
-    when = f" since {start:%Y-%m-%d %H:%M:%S} UTC" if start else ""
+    when = f" since {words.moment(start)}" if start else ""
     common.say(f"{name}{when}: {summary(total)}")
     if unknown:
         common.warn(f"warning: {unknown}")
@@ -80,5 +79,5 @@ def _call_row(call: CallRecord) -> tuple[object, ...]:
     took = f"{(ended - call.started_at).total_seconds():.2f} s" if ended else ""
     tokens = (f"{call.input_tokens:,}", f"{call.output_tokens:,}") if is_model else ("", "")
     cost = "no price" if call.usd is None else show_dollars(call.usd) * bool(is_model or call.usd)
-    started = f"{call.started_at.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+    started = words.moment(call.started_at)
     return call.kind, call.name, call.state, call.attempt, started, took, *tokens, cost

@@ -15,7 +15,7 @@ from andon.db.functions import call_json, explained, storable
 from andon.db.ops import Op, Pause, Query
 from andon.db.sync_async import awaitable, blocking
 from andon.errors import JobFailed, TimedOut, Unreachable, UsageError
-from andon.queue import codec, result_codec, spending, typed_json
+from andon.queue import codec, result_codec, spending, typed_json, words
 from andon.queue.signature import Signature
 from andon.stop.clock import clock
 
@@ -152,7 +152,10 @@ def retry_from(ids: list[int], step: str, dry_run: bool = False) -> Op[list[str]
         raise UsageError("a retry from a step takes the id of one job.")
     if not isinstance(step, str) or not step.strip():
         raise UsageError(f"give the name of a step, as `andon jobs show {ids[0]}` lists it.")
-    return call_json(list[str], "retry_from", job_id(ids[0]), storable(step), dry_run)
+    job = yield from read(job_id(ids[0]))
+    keys = {name: key for key, name in words.step_names([each.name for each in job.steps]).items()}
+    key = keys.get(step.strip(), step)
+    return (yield from call_json(list[str], "retry_from", job.id, storable(key), dry_run))
 
 
 class Job(typed_json.JobReference, Generic[R]):

@@ -1,6 +1,11 @@
-"""Times and counts as people read them."""
+"""Times, counts and the names of steps, as people read them."""
 
+import re
+from collections import Counter
 from datetime import UTC, datetime
+
+_TOOL_CALL = re.compile(r"^(tool .+) \S+ [0-9a-f]{12}( #[0-9]+)?$")
+_BRACKETED = re.compile(r"^\((.*)\)( #[0-9]+)?(?: [0-9a-f]{12,16})?$")
 
 
 def span(seconds: float) -> str:
@@ -22,3 +27,16 @@ def moment(at: datetime) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def step_name(key: str) -> str:
+    """Without the brackets, ids and digests in `(agent 1) > tool 2 refund ID DIGEST`."""
+    parts = (_TOOL_CALL.sub(r"\1\2", part) for part in key.split(" > "))
+    return " > ".join(_BRACKETED.sub(r"\1\2", part) for part in parts)
+
+
+def step_names(keys: list[str]) -> dict[str, str]:
+    """A name for each of a job's steps, which is its whole key if a shorter one would be shared."""
+    names = {key: step_name(key) for key in keys}
+    uses = Counter(names.values())
+    return {key: name if uses[name] == 1 else key for key, name in names.items()}

@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import json
-import re
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from importlib import resources
@@ -101,12 +100,6 @@ def clip(text: str) -> str:
     return f"{text[:half]}\n… {left_out:,} characters left out …\n{text[-half:]}"
 
 
-def step_name(name: str) -> str:
-    """Without the brackets and digests of a key such as `(agent 1) > (approval refund) DIGEST`."""
-    parts = (re.sub(r" [0-9a-f]{12,16}$", "", part) for part in name.split(" > "))
-    return " > ".join(re.sub(r"^\((.*)\)( #[0-9]+)?$", r"\1\2", part) for part in parts)
-
-
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:] + "." * (text[-1:] not in ".?!")
 
@@ -135,7 +128,7 @@ _templates.filters |= {
     "sentence": sentence,
     "moment": words.moment,
     "roughly": roughly,
-    "step": step_name,
+    "step": words.step_name,
     "many": words.count,
 }
 
