@@ -84,42 +84,46 @@ def listening(url, ready):
             conn.execute("INSERT INTO acknowledged VALUES (%s)", [notice.payload])
 
 
-def stop_times(url, rounds):
+def stop_times(url, rounds, count=PROCESSES):
     """Milliseconds from the call until a quiet receipt is in hand."""
     times = []
-    with fleet(guarded, url) as at_work, andon.App(url) as operator:
+    with fleet(guarded, url, count) as at_work, andon.App(url) as operator:
         for _ in range(rounds):
             at_work()
             time.sleep(0.1)
             started = time.perf_counter()
             receipt = operator.stop(SCOPE)
             times.append(1000 * (time.perf_counter() - started))
-            assert (receipt.state, len(receipt.executors)) == ("quiet", PROCESSES)
+            assert (receipt.state, len(receipt.executors)) == ("quiet", count)
             operator.resume(SCOPE, receipt.epoch)
     return times
 
 
-def quiet(run):
+def quiet(run, count=PROCESSES, stops=11):
     def mine(url):
         migrate(url)
-        return statistics.median(stop_times(url, 11))
+        return statistics.median(stop_times(url, stops, count))
 
     def bare(url):
-        times, count = [], "SELECT count(*) FROM acknowledged WHERE stop = %s"
+        times, answers = [], "SELECT count(*) FROM acknowledged WHERE stop = %s"
         harness.sql(url, "CREATE TABLE acknowledged (stop int); CREATE TABLE stops (stop int)")
-        with fleet(listening, url) as at_work, psycopg.connect(url, autocommit=True) as conn:
-            for number in range(11):
+        with fleet(listening, url, count) as at_work, psycopg.connect(url, autocommit=True) as conn:
+            for number in range(stops):
                 at_work()
                 time.sleep(0.1)
                 started = time.perf_counter()
                 conn.execute(f"INSERT INTO stops VALUES ({number}); NOTIFY stop, '{number}'")
-                while conn.execute(count, [number]).fetchone()[0] < PROCESSES:
+                while conn.execute(answers, [number]).fetchone()[0] < count:
                     time.sleep(0.002)
                 times.append(1000 * (time.perf_counter() - started))
         return statistics.median(times)
 
-    what = f"stop to quiet, {PROCESSES} guarded processes, median"
+    what = f"stop to quiet, {count} guarded processes, median"
     run.compare(what, "ms", mine, bare, "NOTIFY and acknowledge", "at most 2x")
+
+
+def crowd(run):
+    quiet(run, count=300, stops=7)
 
 
 def draining(run):
@@ -239,6 +243,8 @@ def idle(run, seconds=5):
 
 
 if __name__ == "__main__":
-    cases = (quiet, draining, pooler, cut_off, checks, cold, idle)
+    cases = (quiet, crowd, draining, pooler, cut_off, checks, cold, idle)
+    # A process that starts opens a second connection for a moment.
+    harness.SETTINGS["max_connections"] = "700"
     with tempfile.TemporaryDirectory() as os.environ["XDG_STATE_HOME"]:
         harness.main(__doc__, {case.__name__: case for case in cases})

@@ -88,7 +88,8 @@ class Actor:
 
         def answer(value):
             if not isinstance(value, Exception):
-                self.overhear(value := json.dumps(value), query, sent_at)
+                if not isinstance(value, bool):
+                    self.overhear(value := json.dumps(value), query, sent_at)
                 value = [[value]]
             if world.now >= self.deaf_until:
                 self.after(self.latency(), finish, value)
@@ -109,6 +110,9 @@ class Machine:
     def __init__(self):
         self.memory, self.acknowledged, self.highest = None, {}, -1
 
+    def holds(self, installation, epoch, head):
+        return bool(self.memory) and (self.memory.epoch, self.memory.head) == (epoch, head)
+
     def load(self, installation):
         return self.memory
 
@@ -128,7 +132,7 @@ class Executor(Actor):
         self.renewed_at, self.epoch = -math.inf, -1
         # What a worker would have done to its work, which itself checks nothing.
         self.freeze_policy, self.killed, self.renewing = FreezePolicy(self.gate.lease), set(), False
-        self.busy = self.hurried = False
+        self.busy = False
         self.work = {}  # Each running permit, and when it began.
         self.replies = deque(maxlen=30)
         world.executors[self.id] = self
@@ -141,14 +145,14 @@ class Executor(Actor):
 
     def begin(self, operation, *arguments):
         if not self.busy:
-            self.busy, self.hurried = True, operation == self.holder.peek
-            self.renewing = operation == self.holder.renew
-            self.drive(operation(*arguments), self.ended)
+            self.busy, self.renewing = True, operation == self.holder.renew
+            then = self.holder.report if operation == self.holder.hear else self.holder.renew
+            self.drive(operation(*arguments), lambda more_to_say: self.ended(more_to_say, then))
 
-    def ended(self, more_to_say):
+    def ended(self, more_to_say, then):
         self.busy = False
-        if more_to_say or self.hurried:
-            self.begin(self.holder.renew)
+        if more_to_say:
+            self.begin(then)
 
     def overhear(self, reply, query, sent_at):
         if "renew" in query.sql:
@@ -342,9 +346,16 @@ class World:
         executor.machine.highest = max(executor.machine.highest, stop["epoch"])
 
     def announce(self):
+        """Some executors miss it, some hear it late, and some hear it falsified."""
+        true = self.database.announcement()
         for executor in self.executors.values():
             if executor.alive and self.random.random() < 0.7:
-                executor.after(executor.latency(), executor.begin, executor.holder.peek)
+                heard, late = true, self.random.choice([0, 0, 0, self.random.uniform(0, 6)])
+                if true["stop"] and self.random.random() < 0.1:
+                    self.counts["falsified announcements"] += 1
+                    heard = true | {"stop": true["stop"] | {"scope": "another"}}
+                delay, hear = executor.latency() + late, executor.holder.hear
+                executor.after(delay, executor.begin, hear, [json.dumps(heard)])
 
     def stop(self):
         self.counts["stops"] += 1

@@ -1,13 +1,19 @@
 """A model of the stop's SQL, function for function, that can restart and go back in time."""
 
+import hashlib
 import json
 import pickle
+import uuid
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from andon.errors import DatabaseError, NotFound
 
 INSTALLATION = "installation"
+
+
+def entry_id(head, epoch, id, scope):
+    return str(uuid.UUID(hashlib.sha256(f"{head} {epoch} {id} {scope}".encode()).hexdigest()[:32]))
 
 
 @dataclass
@@ -46,9 +52,13 @@ class Database:
         self._ids += 1
         return f"id{self._ids}"
 
-    def _append(self, above=0):
+    def _append(self, above=0, new_stop=None):
         tables = self.tables
-        tables.epoch, tables.head = max(tables.epoch, above) + 1, self._new_id()
+        tables.epoch = max(tables.epoch, above) + 1
+        if new_stop:
+            tables.head = entry_id(tables.head, tables.epoch, *new_stop)
+        else:
+            tables.head = self._new_id()
         tables.log[tables.epoch] = (tables.head, self._wall_clock())
         return tables.epoch
 
@@ -56,8 +66,9 @@ class Database:
         return epoch in self.tables.log and self.tables.log[epoch][0] == entry
 
     def stop(self, scope, id=None, above=0):
-        epoch = self._append(above)
-        stop = {"epoch": epoch, "id": id or self._new_id(), "scope": scope, "lifted": False}
+        new_stop = None if id else (id := self._new_id(), scope)
+        epoch = self._append(above, new_stop)
+        stop = {"epoch": epoch, "id": id, "scope": scope, "lifted": False}
         self.tables.stops[epoch] = stop | {"stages": {}}
         self.tables.outcomes[epoch] = {}
         return stop
@@ -65,6 +76,11 @@ class Database:
     def resume(self, epoch):
         self._append()
         self.tables.stops[epoch]["lifted"] = True
+
+    def announcement(self):
+        stop = self.tables.stops.get(self.tables.epoch)
+        listed = stop and {key: stop[key] for key in ("epoch", "id", "scope")}
+        return {"head": self.tables.head, "stop": listed}
 
     def recover(self, memory, who):
         memory, tables, found = json.loads(memory), self.tables, []
@@ -112,6 +128,14 @@ class Database:
             ended = None if work else now
             outcomes[row["id"]] = {"acknowledged_at": now, "stopped_at": ended, "work": work}
 
+    def report_stopped(self, executor, epoch, entry):
+        row = self.tables.executors.get(executor)
+        if not (row and self._in_log(epoch, entry)) or executor in self.tables.outcomes[epoch]:
+            return False
+        self._acknowledge(row, stop := self.tables.stops[epoch], [])
+        self._on_acknowledged(executor, stop)
+        return True
+
     def sign_off(self, executor):
         if row := self.tables.executors.pop(executor, None):
             for epoch, stop in self.tables.stops.items():
@@ -153,9 +177,11 @@ class Database:
         return facts | stop["stages"] | {"lifted_at": now if stop["lifted"] else None}
 
     def awaited(self, epoch):
-        rows = self.tables.executors.values()
-        owing = [row for row in rows if row["cleared"] < epoch and not row.get("lapsed")]
-        return max((2 if row["acknowledged"] < epoch else 1 for row in owing), default=0)
+        outcomes = self.tables.outcomes.get(epoch, {})
+        for id, row in self.tables.executors.items():
+            if row["cleared"] < epoch and not row.get("lapsed") and id not in outcomes:
+                return 2
+        return int(any(each.get("work") for each in outcomes.values()))
 
     def mark_expired(self, leases):
         for lease in json.loads(leases):

@@ -37,7 +37,7 @@ def state(tmp_path, monkeypatch):
 
 def test_running_executors_record_a_lost_stop_again_once(restore, make_app, url, operator):
     alerts = []
-    apps = [make_app(url, name=name, on_alert=alerts.append) for name in ("one", "two")]
+    apps = [make_app(url, 5, name=name, on_alert=alerts.append) for name in ("one", "two")]
     use(apps[1])
     with held(apps[0], "agent:aria"):
         operator.resume("old", operator.stop("old").epoch)

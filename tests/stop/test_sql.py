@@ -60,9 +60,9 @@ def test_no_open_transaction_of_a_worker_holds_a_stop_back(role_url, url):
 
 def test_a_stop_notifies_only_after_it_has_committed(url):
     listener = Connection(url)
-    listener.fetch(Query("LISTEN andon_epoch"))
+    listener.fetch(Query("SELECT andon.listen_for_stops()"))
     sql(url, "SELECT andon.stop('a')")
-    sql(url, "NOTIFY andon_epoch, 'after'")
+    sql(url, "SELECT pg_notify(andon._channel(installation), 'after') FROM andon.head")
     assert until(listener.notifications) == ["after"]
     listener.close()
 

@@ -3,6 +3,7 @@
 These are operations without I/O of their own. The renewer runs them, and so does the simulator.
 """
 
+import hashlib
 import os
 import socket
 import uuid
@@ -12,7 +13,7 @@ from typing import Protocol
 import msgspec
 
 from andon.db.durations import Duration, seconds
-from andon.db.functions import as_json, call_json, explained, storable
+from andon.db.functions import as_json, call, call_json, explained, storable
 from andon.db.ops import Op, Query
 from andon.db.versions import SCHEMA_VERSION
 from andon.errors import UsageError
@@ -95,6 +96,8 @@ class Served(Protocol):
 class Store(Protocol):
     """Where an executor keeps the stops that it knows of, across its restarts."""
 
+    def holds(self, installation: str, epoch: int, head: str) -> bool: ...
+
     def load(self, installation: str) -> StoredState | None: ...
 
     def save(self, installation: str, memory: StoredState) -> None: ...
@@ -103,6 +106,33 @@ class Store(Protocol):
 class Recovery(msgspec.Struct, frozen=True):
     epoch: int
     stops: list[Stop]
+
+
+class Announcement(msgspec.Struct, frozen=True):
+    """The notification of a log entry: its id, and the stop if it is one."""
+
+    head: str
+    stop: Stop | None = None
+
+    @staticmethod
+    def read(payload: str) -> "Announcement":
+        try:
+            return msgspec.json.decode(payload, type=Announcement)
+        except msgspec.MsgspecError:
+            return Announcement("")
+
+    def follows(self, head: str | None) -> bool:
+        """Whether it is of a stop whose entry comes right after that one. See `andon._append`.
+
+        The id is a hash of all that the stop says. So no other stop can pass for it, and only
+        somebody who knows the entry before it can make one up.
+        """
+        if not (head and (stop := self.stop)) or stop.lifted:
+            return False
+        digest = hashlib.sha256(f"{head} {stop.epoch} {stop.id} {stop.scope}".encode()).hexdigest()
+        return self.head == "-".join(
+            (digest[:8], digest[8:12], digest[12:16], digest[16:20], digest[20:32])
+        )
 
 
 class LeaseHolder:
@@ -116,6 +146,7 @@ class LeaseHolder:
         self._served = served
         self._state_file = state_file
         self._serial = 0
+        self._reported_epoch = -1
         self._born = gate.clock()
         # The stops that have not yet been reported as having no work left here.
         self.unfinished = list(gate.view().in_force)
@@ -123,10 +154,10 @@ class LeaseHolder:
         self.recovered: list[Stop] = []
 
     def renew(self) -> Op[bool]:
-        """Acknowledge what is enforced, and extend the lease. True if there is more to say."""
+        """Acknowledge what is enforced, and extend the lease. True if another renewal is due."""
         view = self.gate.view()
         condition = self._served.condition(self.unfinished)
-        self._serial += 1
+        self._serial, self._reported_epoch = self._serial + 1, view.epoch
         report = msgspec.structs.asdict(condition) | {
             "identity": self.identity,
             "serial": self._serial,
@@ -140,14 +171,46 @@ class LeaseHolder:
         self.unfinished = [stop for stop in self.unfinished if stop.epoch in winding]
         return (yield from self._receive(msgspec.json.decode(rows[0][0], type=Grant), sent_at))
 
-    def peek(self) -> Op[None]:
-        """Hear of a stop without the cost of a commit. The next renewal acknowledges it."""
-        view = self.gate.view()
-        if view.head and self._serial:
-            grant = yield from call_json(
-                Grant, "read_grant", self.identity.id, view.epoch, view.head
-            )
-            yield from self._receive(grant, None)
+    def report(self) -> Op[bool]:
+        """Acknowledge without a renewal, if one new stop is all the news and has no work left.
+
+        True if it does take a renewal.
+        """
+        view, stops = self.gate.view(), self.unfinished
+        if len(stops) != 1 or not self._reported_epoch < stops[0].epoch == view.epoch:
+            return True
+        if self._served.condition(stops).progress:
+            return True
+        if not (yield from call("report_stopped", self.identity.id, view.epoch, view.head)):
+            return True
+        self.unfinished = []
+        return False
+
+    def listen(self) -> Op[None]:
+        """Have this session hear of stops, and be ready to answer the first as fast as the rest."""
+        yield from call("listen_for_stops")
+        # No log entry has this id, so it only gets the statement prepared and planned.
+        yield from call("report_stopped", self.identity.id, 0, self.identity.id)
+
+    def hear(self, notifications: Sequence[str]) -> Op[bool]:
+        """Enforce what has been announced. It extends no lease. True if there is news to report."""
+        if not (self.gate.view().head and self._serial):
+            return False
+        known = len(self.unfinished)
+        for heard in map(Announcement.read, notifications):
+            view = self.gate.view()
+            if heard.stop and heard.follows(view.head):
+                stops = [*view.in_force, heard.stop]
+                grant = Grant(view.installation, heard.stop.epoch, heard.head, stops)
+                yield from self._receive(grant, None)
+            elif heard.head != view.head:
+                # Only the database's own word lifts a stop. It is newer than the other payloads.
+                arguments = (self.identity.id, view.epoch, view.head)
+                grant = yield from call_json(Grant, "read_grant", *arguments)
+                if (yield from self._receive(grant, None)) and self.gate.view() is view:
+                    return True  # The database had gone back in time.
+                break
+        return len(self.unfinished) > known
 
     def take_recovered(self) -> list[tuple[Stop, bool]]:
         """The recovered stops, and whether each is in force. One that is not is given only once."""
@@ -169,7 +232,11 @@ class LeaseHolder:
             return True
         before = self.gate.view()
         changed = grant.head != before.head
-        stored = self._state_file.load(grant.installation) if changed else None
+        # Mostly another executor on this machine has been through all this for the same entry.
+        unsaved = changed and not self._state_file.holds(
+            grant.installation, grant.epoch, grant.head
+        )
+        stored = self._state_file.load(grant.installation) if unsaved else None
         # Written by an earlier process, or by another that may know what the database has lost.
         if stored and stored.head not in (grant.head, before.head):
             trusted_from = yield from self._recover(stored)
@@ -178,8 +245,7 @@ class LeaseHolder:
         news = self.gate.apply(grant, sent_at)
         self.unfinished += news
         self._served.granted(news)
-        memory = self._memory()
-        if changed and memory.epoch > (stored.epoch if stored else 0):
+        if unsaved and (memory := self._memory()).epoch > (stored.epoch if stored else 0):
             self._state_file.save(self.gate.view().installation, memory)
         return changed
 

@@ -20,6 +20,9 @@ from andon.stop.permit import finish_callbacks
 from andon.stop.renewer import Renewer
 from andon.stop.scopes import ALL
 
+# How long the answer to a stop waits for blocks to end: by cancellation, and at their next check.
+CANCEL_SECONDS, CHECK_SECONDS = 0.2, 0.03
+
 _running: set["LocalHost"] = set()
 
 
@@ -104,12 +107,12 @@ class LocalHost(Host):
 
     def granted(self, news: Sequence[Stop]) -> None:
         self.gate.revive, self.stale = None, False
-        if news:
-            for block in list(self._blocks):
-                if block.revoked:
-                    block.interrupt()
-                    if renewer := self._renewer:
-                        renewer.linger()
+        if news and (hit := [block for block in list(self._blocks) if block.revoked]):
+            if renewer := self._renewer:
+                cancelled = all(block.task for block in hit)
+                renewer.linger(CANCEL_SECONDS if cancelled else CHECK_SECONDS)
+            for block in hit:
+                block.interrupt()
 
     def condition(self, stops: Sequence[Stop]) -> ExecutorReport:
         blocks, view = list(self._blocks), self.gate.view()

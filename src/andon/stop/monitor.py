@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import threading
 
 from andon.db import ops
@@ -20,10 +19,8 @@ UPKEEP_SECONDS = 60.0
 # A process that starts, or wakes from a suspension, may need a few tries to connect. So it alerts
 # only after failing for this long. One try counts for half of it at most, as it may span a sleep.
 OUTAGE_SECONDS = 2.0
-OVERDUE_AGAIN_SECONDS = 3.0
 STATEMENT_SECONDS = 10.0
 HUNG_SECONDS = 10.0
-SETTLE_SECONDS = 1.5
 
 
 class ExecutorMonitor:
@@ -42,13 +39,10 @@ class ExecutorMonitor:
         self._failed_at: float | None = None
         self._failing_for = 0.0
         self._overdue: set[str] = set()
-        # The epoch that it has looked at, and the latest that the renewer has heard of, and when.
-        self._epoch = -1
-        self._heard = -1, self._started_at
-        self._caught_up_at = self._started_at
+        self._overdue_timer = overdue.LookTimer()
+        # The renewer's thread asks for a look at the stops. This one says whether to ask again.
+        self._look_wanted = self._look_again = False
         self._renewals = 0
-        # When to look for overdue stops, and when the latest stop could first be one.
-        self._stops_due = self._latest_stop_due = math.inf
         self._news = threading.Event()
         self._closing = False
         self.thread = threading.Thread(target=self._run, name="andon-monitor", daemon=True)
@@ -61,18 +55,12 @@ class ExecutorMonitor:
         watched = min(now - (self._failed_at or now), OUTAGE_SECONDS / 2)
         self._failing_for = self._failing_for + watched if failure else 0.0
         self._failed_at = now if failure else None
-        if (epoch := self._gate.view().epoch) != self._heard[0]:
-            self._heard = epoch, now
-        if epoch == self._epoch:
-            self._caught_up_at = now
-        # Not at once, or each executor's monitor would wake just when a receipt is waiting.
-        unseen = epoch != self._epoch and now - self._caught_up_at > SETTLE_SECONDS
-        if (
-            changed
-            or unseen
-            or self._holder.recovered
-            or now >= min(self._upkeep_due, self._stops_due)
-        ):
+        view, again = self._gate.view(), self._look_again
+        if not failure and self._overdue_timer.is_due(view.epoch, now, again):
+            # Workers watch every stop, for the whole fleet. Others watch only while they owe work.
+            watching = self._holder.identity.kind == "worker" or self._holder.unfinished
+            self._look_wanted = again or bool(view.in_force and watching)
+        if changed or self._look_wanted or self._holder.recovered or now >= self._upkeep_due:
             self._news.set()
 
     def close(self) -> None:
@@ -84,8 +72,11 @@ class ExecutorMonitor:
             self._news.clear()
             self._report_grant(failure := self._failure)
             self._report_recovered_stops()
-            if not failure:
-                self._watch_stops()
+            if self._look_wanted and not failure:
+                self._look_wanted = False
+                what = "see whether the stops have ended their work"
+                looked = self._run_apart(self._report_overdue(), what)
+                self._look_again = bool(self._overdue) or not looked
             if self._gate.clock() >= self._upkeep_due and not isinstance(failure, Unreachable):
                 self._upkeep_due = self._gate.clock() + UPKEEP_SECONDS
                 self._run_apart(self._upkeep(), "delete expired rows", quietly=failure is not None)
@@ -139,24 +130,6 @@ class ExecutorMonitor:
                 )
             else:
                 self._alerts.clear("lost_stop", stop.scope)
-
-    def _watch_stops(self) -> None:
-        """Workers watch every stop, for the whole fleet. Others watch only while they owe work."""
-        view, now = self._gate.view(), self._gate.clock()
-        epoch, heard_at = self._heard
-        if epoch != self._epoch:
-            self._epoch, self._latest_stop_due = epoch, heard_at + overdue.SECONDS
-            self._stops_due = min(self._stops_due, self._latest_stop_due)
-        if now < self._stops_due:
-            return
-        watching = view.in_force and (
-            self._holder.identity.kind == "worker" or self._holder.unfinished
-        )
-        looked = not (watching or self._overdue) or self._run_apart(
-            self._report_overdue(), "see whether the stops have ended their work"
-        )
-        again = self._overdue or not looked or now < self._latest_stop_due
-        self._stops_due = now + OVERDUE_AGAIN_SECONDS if again else math.inf
 
     def _report_overdue(self) -> Op[None]:
         late = {str(stop.epoch): stop for stop in (yield from overdue.read())}

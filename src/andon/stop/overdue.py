@@ -1,5 +1,7 @@
 """Stops that have not ended their work in time."""
 
+import math
+
 import msgspec
 
 from andon.db.functions import Problem, call_json
@@ -8,8 +10,30 @@ from andon.stop.receipt import ExecutorReceipt, Facts, Observer, Outcome, Receip
 
 KIND = "overdue_stop"
 SECONDS = 15.0
+AGAIN_SECONDS = 3.0
 MOST_READ = 20
 MOST_NAMED = 10
+
+
+class LookTimer:
+    """The timer says when to look for overdue stops: whenever one may have become overdue."""
+
+    def __init__(self) -> None:
+        self._epoch = -1
+        # When to look next, and when the latest stop could first be overdue.
+        self._due = self._latest_due = math.inf
+
+    def is_due(self, epoch: int, now: float, unresolved: bool) -> bool:
+        """`unresolved` says that the last look failed, or found an overdue stop."""
+        if epoch != self._epoch:
+            self._epoch, self._latest_due = epoch, now + SECONDS
+            self._due = min(self._due, self._latest_due)
+        if unresolved:
+            self._due = min(self._due, now + AGAIN_SECONDS)
+        if now < self._due:
+            return False
+        self._due = now + AGAIN_SECONDS if now < self._latest_due else math.inf
+        return True
 
 
 class OpenStop(msgspec.Struct, frozen=True):

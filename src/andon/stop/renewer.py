@@ -1,7 +1,9 @@
 """The thread, and the one connection, that keep an executor's grant renewed."""
 
 import contextlib
+import functools
 import itertools
+import math
 import os
 import select
 import threading
@@ -25,7 +27,8 @@ from andon.stop.state_file import StateFile
 
 RENEW_SECONDS = 1.0
 RETRY_SECONDS = 0.25
-LINGER_SECONDS = 0.03
+# A stop puts the next renewal off by this much of the interval, so that the answers to it go first.
+GIVE_WAY = 0.25
 # After this long with its login refused, a restart may be the only cure.
 REFUSED_SECONDS = 10.0
 # New scopes are reported at once, lest a stop call them unknown, but no more often than this.
@@ -68,7 +71,8 @@ class Renewer:
         self._interval = min(RENEW_SECONDS, gate.lease / 5)
         self._patience = max(gate.lease / 2, 1.5)
         self._connection: Connection | None = None
-        self._hurried = self._lingering = self._closing = False
+        self._hurried = self._closing = self._must_listen = False
+        self._linger = 0.0
         self._work_is_gone: Callable[[], bool] = bool
         self._expiry_timer = ExpiryTimer()
         self._looked_at = self._scopes_due = float("-inf")
@@ -87,13 +91,13 @@ class Renewer:
         )
 
     def hurry(self) -> None:
-        """Renew now, as there is something to report."""
+        """There is something to report."""
         self._hurried = True
         self._ring()
 
-    def linger(self) -> None:
-        """From `granted`: the work is likely to end at once, and one report can then say it all."""
-        self._lingering = True
+    def linger(self, seconds: float) -> None:
+        """From `granted`: the work is likely to end by then, and one report can say it all."""
+        self._linger = seconds
 
     def note_scopes(self, scopes: Iterable[str]) -> None:
         """Make these known to `andon scopes`, and to the receipt of a stop that names them."""
@@ -142,32 +146,45 @@ class Renewer:
 
     def _keep(self) -> None:
         clock = self._gate.clock
-        due = clock()
+        renew_at = renew_by = clock()
+        report_at = math.inf
         while not self._closing:
             connection = self._connection
-            if connection and not connection.closed and connection.notifications():
-                self._lingering = False
-                ops.run(self.holder.peek(), self._fetch)
-                due = min(due, clock() + LINGER_SECONDS * self._lingering)
-            if self._hurried or clock() >= due:
-                self._hurried, due = False, clock() + self._interval
-                ops.run(self._renew(), self._fetch)
-            elif not self._new_scopes:
-                self._wait(due - clock())
-            elif clock() < self._scopes_due:
-                self._wait(min(due, self._scopes_due) - clock())
-            else:
+            if connection and not connection.closed and (heard := connection.notifications()):
+                self._linger = 0.0
+                if ops.run(self.holder.hear(heard), self._fetch):
+                    report_at = min(report_at, clock() + self._linger)
+                    renew_at = renew_by
+            now = clock()
+            if now >= renew_at:
+                self._hurried, report_at = False, math.inf
+                again = ops.run(self._renew(), self._fetch)
+                pause = 0.0 if again else self._interval
+                renew_at, renew_by = now + pause, now + pause * (1 + GIVE_WAY)
+            elif self._hurried or now >= report_at:
+                self._hurried, report_at = False, math.inf
+                if ops.run(self._report(), self._fetch):
+                    renew_at = renew_by = now
+            elif self._new_scopes and now >= self._scopes_due:
                 ops.run(self._report_scopes(), self._fetch)
+            else:
+                scopes_at = self._scopes_due if self._new_scopes else math.inf
+                self._wait(min(renew_at, report_at, scopes_at) - now)
 
-    def _renew(self) -> Op[None]:
+    def _renew(self) -> Op[bool]:
+        """True if another renewal is due at once."""
         # Before the acknowledgement, so that a receipt never calls a scope in use unknown.
         yield from self._report_scopes()
         if (yield from self.holder.renew()):
-            self._hurried = True
-            return
+            return True
         self.failure = self._refused_since = None
         self._monitor.note_renewal(None)
         yield from self._watch_others()
+        return False
+
+    def _report(self) -> Op[bool]:
+        yield from self._report_scopes()
+        return (yield from self.holder.report())
 
     def _report_scopes(self) -> Op[None]:
         if self._gate.clock() - self._scopes_since > SCOPES_SECONDS:
@@ -209,7 +226,12 @@ class Renewer:
     def _fetch(self, query: Query) -> Rows:
         if not self._connection or self._connection.closed:
             self._connection = Connection(self._url, connect_timeout=2)
-            self._connection.listen("andon_epoch")
+            # Through a pooler, LISTEN would stay on a session that others get next.
+            self._must_listen = not self._connection.pooled
+        if self._must_listen:
+            fetch = functools.partial(self._connection.fetch, timeout=self._patience)
+            ops.run(self.holder.listen(), fetch)
+            self._must_listen = False
         return self._connection.fetch(query, self._patience)
 
     def _wait(self, timeout: float) -> None:

@@ -34,9 +34,21 @@ class StateFile:
         """`address` is first called once the database has answered."""
         import platformdirs
 
-        self._address = functools.cache(address)
+        self._address = address
+        self._folder = functools.cache(self._folder_of)
         self._root = platformdirs.user_state_dir("andon")
         self._warned = False
+
+    def holds(self, installation: str, epoch: int, head: str) -> bool:
+        """Whether this log entry has its file. It is much quicker than `load`."""
+        try:
+            descriptor = os.open(f"{self._folder(installation)}/{epoch}.json", os.O_RDONLY)
+            try:
+                return f'"head":"{head}"'.encode() in os.read(descriptor, 100)
+            finally:
+                os.close(descriptor)
+        except OSError:
+            return False
 
     def load(self, installation: str) -> StoredState | None:
         folder = self._folder(installation)
@@ -77,7 +89,7 @@ class StateFile:
         except OSError as error:
             self._warn(error)
 
-    def _folder(self, installation: str) -> str:
+    def _folder_of(self, installation: str) -> str:
         digest = hashlib.sha256(self._address().encode()).hexdigest()[:16]
         return f"{self._root}/{installation}-{digest}"
 

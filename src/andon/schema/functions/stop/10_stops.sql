@@ -43,17 +43,20 @@ BEGIN
 END $$;
 
 -- Takes the next epoch above `above`. The caller holds the head's lock.
+-- A new stop's entry gets a hash for its id, so that an executor which knows the entry before it can
+-- check an announcement. `Announcement.follows` in lease.py computes the same.
 CREATE OR REPLACE FUNCTION andon._append(
     kind text, scope text, who text, reason text,
-    lifts bigint DEFAULT NULL, continues uuid DEFAULT NULL, above bigint DEFAULT 0
+    lifts bigint DEFAULT NULL, continues uuid DEFAULT NULL, above bigint DEFAULT 0, new_stop uuid DEFAULT NULL
 ) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
     entry andon.log;
 BEGIN
-    INSERT INTO andon.log (epoch, kind, scope, lifts, continues, who, reason)
-    SELECT greatest(head.epoch, above) + 1, kind, scope, lifts, continues,
+    INSERT INTO andon.log (epoch, id, kind, scope, lifts, continues, who, reason)
+    SELECT next_epoch, coalesce(left(encode(digest, 'hex'), 32)::uuid, gen_random_uuid()), kind, scope, lifts, continues,
            coalesce(nullif(left(who, 256), ''), session_user), left(coalesce(reason, ''), 10000)
-    FROM andon.head
+    FROM andon.head, LATERAL (SELECT greatest(head.epoch, above) + 1) AS following (next_epoch),
+        sha256(convert_to(head.id || ' ' || next_epoch || ' ' || new_stop || ' ' || scope, 'UTF8')) AS digest
     RETURNING * INTO STRICT entry;
     UPDATE andon.head SET
         epoch = entry.epoch,
@@ -82,8 +85,9 @@ BEGIN
     SELECT * INTO recorded FROM andon.stops WHERE stops.key = key;
     IF NOT FOUND THEN
         PERFORM andon._stop_chains(scope, who);
+        recorded.id := gen_random_uuid();
         INSERT INTO andon.stops (epoch, id, scope, key)
-        VALUES (andon._append('stop', scope, who, reason), gen_random_uuid(), scope, key)
+        VALUES (andon._append('stop', scope, who, reason, new_stop => recorded.id), recorded.id, scope, key)
         RETURNING * INTO STRICT recorded;
     ELSIF recorded.scope <> scope THEN
         PERFORM andon._refuse('nothing was stopped: key "' || key || '" belongs to stop '
@@ -123,11 +127,31 @@ CREATE OR REPLACE FUNCTION andon.is_lifted(at_epoch bigint) RETURNS boolean LANG
 $$;
 SELECT andon._expose('andon.is_lifted(bigint)', 'worker operator');
 
--- Hurries the executors' next renewal. Call it after the stop has committed, never before: NOTIFY
--- commits under a lock of the whole cluster, which some other commit may be sitting on.
+-- Any role may listen on any channel, and scopes are not every role's to read. So the channel is named
+-- after the installation's random id, which only executors are told.
+CREATE OR REPLACE FUNCTION andon._channel(installation uuid) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN 'andon_' || installation::text;
+
+-- For the session that renews an executor's grant, and is used for nothing else.
+CREATE OR REPLACE FUNCTION andon.listen_for_stops() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    channel text;
+BEGIN
+    SELECT andon._channel(installation) INTO STRICT channel FROM andon.head;
+    EXECUTE 'LISTEN ' || quote_ident(channel);
+    -- Or the answers to its first five stops would each be planned anew.
+    PERFORM set_config('plan_cache_mode', 'force_generic_plan', false);
+END $$;
+SELECT andon._expose('andon.listen_for_stops()', 'worker');
+
+-- Tells the executors of the latest log entry. Call it after the stop has committed, never before:
+-- NOTIFY commits under a lock of the whole cluster, which some other commit may be sitting on.
 CREATE OR REPLACE FUNCTION andon.announce() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM set_config('lock_timeout', '100ms', true), pg_notify('andon_epoch', '');
+    PERFORM set_config('lock_timeout', '100ms', true);
+    PERFORM pg_notify(andon._channel(installation), json_build_object('head', head.id, 'stop', (
+        SELECT json_build_object('epoch', epoch, 'id', id, 'scope', scope) FROM andon.stops WHERE epoch = head.epoch))::text)
+    FROM andon.head;
 END $$;
 SELECT andon._expose('andon.announce()', 'worker operator');
 

@@ -49,7 +49,7 @@ BEGIN
     WHERE known.stopped_at IS NULL;
 END $$;
 
--- Every executor runs this and `read_grant` at once after a stop, and planning would be most of it.
+-- Every executor runs this and `read_grant` each second, and planning would be most of it.
 -- The tables are nearly empty when the plans are made, so these must be told to use the indexes.
 CREATE OR REPLACE FUNCTION andon.record_renewal(report jsonb) RETURNS void LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off AS $$
@@ -93,6 +93,23 @@ BEGIN
     RETURNING serial INTO STRICT executor.serial;
 END $$;
 SELECT andon._expose('andon.record_renewal(jsonb)', 'worker');
+
+-- An executor enforces the stop that is this log entry, and has no work left for it. Most executors
+-- answer a stop so, all at once, and leave the rest to their next renewal. False if nothing was stored.
+CREATE OR REPLACE FUNCTION andon.report_stopped(reporter uuid, at_epoch bigint, entry uuid) RETURNS boolean
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    -- As an assignment, this is not run as a query.
+    setting text := andon._commit_locally();
+    moment timestamptz := clock_timestamp();
+BEGIN
+    INSERT INTO andon.outcomes (stop, executor, name, host, pid, acknowledged_at, stopped_at)
+    SELECT at_epoch, id, name, host, pid, moment, moment FROM andon.executors
+    WHERE id = reporter AND entry = (SELECT id FROM andon.log WHERE epoch = at_epoch)
+    ON CONFLICT DO NOTHING;
+    RETURN FOUND;
+END $$;
+SELECT andon._expose('andon.report_stopped(uuid, bigint, uuid)', 'worker');
 
 -- The whole state, in one snapshot: the stops in force, and all made since the executor's epoch.
 -- `stops` is null if that is still the latest. `diverged` means that the log lacks it.
@@ -196,6 +213,12 @@ BEGIN
 END $$;
 SELECT andon._expose('andon.note_scopes(text[])', 'worker');
 
+-- Whether an executor has said that it carries a scope. `knows_scope` also asks the jobs.
+CREATE OR REPLACE FUNCTION andon._is_reported(of_scope text) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM andon.seen_scopes WHERE scope = of_scope COLLATE "C");
+END $$;
+
 -- The incarnation, as a lease to be waited out like any other. No row once that has been done.
 SELECT andon._define_view('andon._unsettled', $$
     SELECT 'database' AS id, andon._incarnation() AS serial, longest_lease AS lease
@@ -267,7 +290,8 @@ CREATE OR REPLACE FUNCTION andon.stop_status() RETURNS json LANGUAGE sql STABLE 
         'epoch', (SELECT epoch FROM andon.head),
         'stops', (
             SELECT coalesce(json_agg(stop ORDER BY epoch), '[]') FROM (
-                SELECT epoch, stops.scope, who, reason, at, known OR sealed_at IS NULL AS known,
+                SELECT epoch, stops.scope, who, reason, at,
+                       known OR sealed_at IS NULL OR andon._is_reported(stops.scope) AS known,
                        CASE WHEN quiet_at IS NOT NULL THEN 'quiet' WHEN presumed_at IS NOT NULL THEN 'presumed'
                             WHEN sealed_at IS NOT NULL THEN 'sealed' ELSE 'recorded' END AS state
                 FROM andon.stops JOIN andon.log USING (epoch) WHERE lifted IS NULL

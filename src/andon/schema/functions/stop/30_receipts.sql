@@ -56,7 +56,7 @@ BEGIN
         'sealed_at', recorded.sealed_at, 'presumed_at', recorded.presumed_at,
         'quiet_at', recorded.quiet_at, 'replicated_at', recorded.replicated_at,
         'lifted_at', (SELECT at FROM andon.log WHERE epoch = recorded.lifted),
-        'known', recorded.known, 'executors', listed, 'fences', fences,
+        'known', recorded.known OR andon._is_reported(recorded.scope), 'executors', listed, 'fences', fences,
         'synchronous', current_setting('synchronous_standby_names') <> '',
         'unsettled', (SELECT to_json(_unsettled) FROM andon._unsettled WHERE recorded.sealed_at IS NULL));
 END $$;
@@ -76,10 +76,17 @@ SELECT andon._expose('andon.open_receipts(integer)', 'worker operator viewer');
 
 -- Whether any executor has yet to acknowledge a stop (2), or else to clear it (1). It proves
 -- nothing: it only tells an observer, cheaply, when the facts are worth reading again.
-CREATE OR REPLACE FUNCTION andon.awaited(at_epoch bigint) RETURNS json LANGUAGE plpgsql STABLE AS $$
+CREATE OR REPLACE FUNCTION andon.awaited(at_epoch bigint) RETURNS json LANGUAGE plpgsql STABLE
+SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
-    RETURN (SELECT to_json(coalesce(max(CASE WHEN acknowledged < at_epoch THEN 2 ELSE 1 END), 0))
-            FROM andon.executors WHERE cleared < at_epoch AND expired_at IS NULL);
+    IF EXISTS (
+        SELECT FROM andon.executors WHERE cleared < at_epoch AND expired_at IS NULL
+        AND id NOT IN (SELECT executor FROM andon.outcomes WHERE stop = at_epoch)
+    ) THEN
+        RETURN '2';
+    END IF;
+    RETURN to_json((EXISTS (
+        SELECT FROM andon.outcomes WHERE stop = at_epoch AND stopped_at IS NULL AND expired_at IS NULL))::integer);
 END $$;
 SELECT andon._expose('andon.awaited(bigint)', 'worker operator viewer');
 
@@ -94,7 +101,7 @@ BEGIN
         presumed_at = coalesce(presumed_at, (stages ->> 'presumed_at')::timestamptz),
         quiet_at = coalesce(quiet_at, (stages ->> 'quiet_at')::timestamptz),
         replicated_at = coalesce(replicated_at, CASE WHEN stages ? 'replicated' THEN clock_timestamp() END),
-        known = known OR stages ? 'known'
+        known = known OR stages ? 'known' OR andon._is_reported(scope)
     WHERE epoch = at_epoch AND id = stop_id;
     IF NOT FOUND THEN
         RETURN;

@@ -7,3 +7,5 @@ ALTER TABLE andon.executors ADD schema_version integer NOT NULL DEFAULT 1;
 
 -- A parameter of each is renamed, which cannot be done in place.
 DROP FUNCTION IF EXISTS andon._acknowledge(andon.executors, bigint, jsonb), andon.sign_off(uuid, jsonb);
+
+DROP FUNCTION IF EXISTS andon._append(text, text, text, text, bigint, uuid, bigint);
