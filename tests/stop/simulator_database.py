@@ -171,6 +171,7 @@ class Database:
         ]
         facts = {"epoch": epoch, "id": stop["id"], "scope": stop["scope"], "who": "", "reason": ""}
         facts |= {"now": now, "recorded_at": now, "executors": listed, "known": True}
+        facts["incarnation"] = str(self.incarnation)
         if not sealed and tables.settled != self.incarnation:
             serial = str(self.incarnation)
             facts["unsettled"] = {"id": "database", "serial": serial, "lease": self._longest_lease}

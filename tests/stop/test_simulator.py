@@ -94,6 +94,13 @@ MUTATIONS = {
         "lease.lease * (1 + DRIFT)",
         "lease.lease / 2",
     ),
+    "a failover starts the timing again": (
+        "frozen",
+        Observer,
+        "look",
+        "if facts.incarnation != self._incarnation",
+        "if False",
+    ),
     "a failover is waited out": ("rule 1", receipt, "_state", "restarted or ", ""),
     "a deaf executor expires": (
         "rule 5",
@@ -134,14 +141,22 @@ MUTATIONS = {
 
 # Where the search starts, which only saves time.
 TELLING_SEEDS = {
-    "a stop lifted unheard": 5,
-    "the state file is written": 46,
-    "the state file is obeyed": 46,
-    "a failover is waited out": 7,
-    "a deaf executor expires": 5,
+    "the lease allows for drift": 5,
+    "a read extends nothing": 12,
+    "an announcement is checked": 2,
+    "a quick answer waits for the work": 6,
+    "the state file is written": 19,
+    "the state file is obeyed": 19,
+    "an old reply is ignored": 1,
+    "a silent executor is waited for": 2,
+    "a still lease is waited out": 1,
+    "a failover starts the timing again": 116,
+    "a failover is waited out": 19,
+    "a deaf executor expires": 3,
     "running work is not quiet": 2,
-    "a recovered stop is answered again": 114,
+    "an expired executor is not quiet": 9,
     "a grant that brings a stop extends nothing": 187,
+    "a recovered stop is answered again": 114,
 }
 
 

@@ -114,6 +114,8 @@ class Facts(msgspec.Struct, frozen=True):
     known: bool = False
     fences: list[int] = []
     synchronous: bool = False
+    # It changes when the database restarts, fails over or is restored.
+    incarnation: str = ""
     unsettled: Lease | None = None
 
 
@@ -136,7 +138,7 @@ class Observer:
     def __init__(self, database: str) -> None:
         self._database = database
         self._expiry_timer = ExpiryTimer()
-        self._stop_id = ""
+        self._stop_id = self._incarnation = ""
         self._first_seen = 0.0
         self._first_serials: dict[str, str] = {}
 
@@ -144,6 +146,9 @@ class Observer:
         """`asked_at` and `answered_at` are this observer's times around the reading."""
         if facts.id != self._stop_id:
             self._stop_id, self._first_seen = facts.id, answered_at
+        if facts.incarnation != self._incarnation:
+            # Renewals may have been lost, so a serial that is seen again has not stood still.
+            self._incarnation, self._expiry_timer = facts.incarnation, ExpiryTimer()
         leases = [each.as_lease for each in facts.executors if not (each.stopped_at or each.lapsed)]
         leases += [facts.unsettled] if facts.unsettled else []
         self._expiry_timer.look(leases, asked_at, answered_at)
