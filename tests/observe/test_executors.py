@@ -72,6 +72,17 @@ def test_a_stop_that_nobody_watched_shows_its_stage(url, role_url):
         assert [(stop.state, stop.known) for stop in stops] == [("quiet", True), ("quiet", False)]
 
 
+def test_a_stop_whose_observer_left_early_is_not_said_to_match_nothing(url):
+    def leave(receipt):
+        raise KeyboardInterrupt
+
+    sql(url, "SELECT andon.enqueue('t', delay => '1h'), andon.stop('task:t')")
+    with andon.App(url) as app:
+        with pytest.raises(KeyboardInterrupt):
+            app.receipt(1, on_change=leave)
+        assert [(stop.state, stop.known) for stop in app.status().stops] == [("quiet", True)]
+
+
 def test_a_process_that_wakes_to_a_dead_connection_sends_no_alert(url, admin_url, link, spawn):
     program = f"""
 import andon, time

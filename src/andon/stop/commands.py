@@ -236,9 +236,9 @@ def _complete(
             receipt = msgspec.structs.replace(receipt, replication=Replication.CONFIRMED)
             learned["replicated"] = True
     if not facts.known:
-        if not near_names or (near := (yield from near_names(facts.scope))) is None:
-            learned["known"] = True
-        else:
+        near = (yield from near_names(facts.scope)) if near_names else None
+        learned["known"] = near is None
+        if near is not None:
             receipt = msgspec.structs.replace(receipt, known=False, near=near)
     if learned:
         with contextlib.suppress(SetupError, DatabaseError):

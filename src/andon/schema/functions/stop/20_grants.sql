@@ -291,7 +291,7 @@ CREATE OR REPLACE FUNCTION andon.stop_status() RETURNS json LANGUAGE sql STABLE 
         'stops', (
             SELECT coalesce(json_agg(stop ORDER BY epoch), '[]') FROM (
                 SELECT epoch, stops.scope, who, reason, at,
-                       known OR sealed_at IS NULL OR andon._is_reported(stops.scope) AS known,
+                       known IS NOT FALSE OR sealed_at IS NULL OR andon._is_reported(stops.scope) AS known,
                        CASE WHEN quiet_at IS NOT NULL THEN 'quiet' WHEN presumed_at IS NOT NULL THEN 'presumed'
                             WHEN sealed_at IS NOT NULL THEN 'sealed' ELSE 'recorded' END AS state
                 FROM andon.stops JOIN andon.log USING (epoch) WHERE lifted IS NULL

@@ -56,8 +56,9 @@ BEGIN
         'sealed_at', recorded.sealed_at, 'presumed_at', recorded.presumed_at,
         'quiet_at', recorded.quiet_at, 'replicated_at', recorded.replicated_at,
         'lifted_at', (SELECT at FROM andon.log WHERE epoch = recorded.lifted),
-        'known', recorded.known OR andon._is_reported(recorded.scope), 'executors', listed, 'fences', fences,
-        'synchronous', current_setting('synchronous_standby_names') <> '',
+        'known', recorded.known IS TRUE OR andon._is_reported(recorded.scope),
+        'executors', listed, 'fences', fences,
+        'synchronous', current_setting('synchronous_standby_names') <> '', 'incarnation', andon._incarnation(),
         'unsettled', (SELECT to_json(_unsettled) FROM andon._unsettled WHERE recorded.sealed_at IS NULL));
 END $$;
 SELECT andon._expose('andon.read_receipt(bigint)', 'worker operator viewer');
@@ -101,7 +102,7 @@ BEGIN
         presumed_at = coalesce(presumed_at, (stages ->> 'presumed_at')::timestamptz),
         quiet_at = coalesce(quiet_at, (stages ->> 'quiet_at')::timestamptz),
         replicated_at = coalesce(replicated_at, CASE WHEN stages ? 'replicated' THEN clock_timestamp() END),
-        known = known OR stages ? 'known' OR andon._is_reported(scope)
+        known = CASE WHEN known OR andon._is_reported(scope) THEN true ELSE coalesce((stages -> 'known')::boolean, known) END
     WHERE epoch = at_epoch AND id = stop_id;
     IF NOT FOUND THEN
         RETURN;
@@ -112,6 +113,7 @@ BEGIN
     ON CONFLICT DO NOTHING;
 END $$;
 SELECT andon._expose('andon.note_receipt(bigint, uuid, jsonb, uuid[])', 'worker operator');
+
 -- A real write whose commit waits for the synchronous standbys, and so for every commit before it.
 CREATE OR REPLACE FUNCTION andon.echo() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE

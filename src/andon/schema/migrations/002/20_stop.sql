@@ -5,7 +5,10 @@ ALTER TABLE andon.echoes DROP at;
 -- The schema version of its release, so that `migrate` can tell whether it would go on working.
 ALTER TABLE andon.executors ADD schema_version integer NOT NULL DEFAULT 1;
 
--- A parameter of each is renamed, which cannot be done in place.
-DROP FUNCTION IF EXISTS andon._acknowledge(andon.executors, bigint, jsonb), andon.sign_off(uuid, jsonb);
+-- NULL until an observer has looked for work that carries the scope.
+ALTER TABLE andon.stops ALTER known DROP NOT NULL, ALTER known DROP DEFAULT;
+UPDATE andon.stops SET known = NULL WHERE NOT known AND sealed_at IS NULL;
 
-DROP FUNCTION IF EXISTS andon._append(text, text, text, text, bigint, uuid, bigint);
+-- A parameter of each is renamed or added, which cannot be done in place.
+DROP FUNCTION IF EXISTS andon._acknowledge(andon.executors, bigint, jsonb), andon.sign_off(uuid, jsonb),
+    andon._append(text, text, text, text, bigint, uuid, bigint);
