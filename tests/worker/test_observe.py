@@ -65,6 +65,8 @@ def test_health_and_metrics_follow_the_worker(start, pulses, url, link):
     worker.module.shared.enqueue("done", "none").result(20)
     worker.module.shared.enqueue("running")
     pulses.wait("running")
+    worker.wait_event("working")
+    assert worker.events("working", running=0) == []
 
     with httpx.Client(base_url=f"http://{address}", trust_env=False) as client:
         until(lambda: client.get("/healthz").json() == {"ok": True, "state": "working", "epoch": 0})

@@ -53,7 +53,7 @@ class WorkerState:
         self._databases = list(databases)
         self._relay = relay
         self._alerts = alerts
-        self._since = self._logged_at = clock()
+        self._since = self._log_at = clock()
         self._worked_at = float("-inf")
         self._finished = 0
 
@@ -66,7 +66,7 @@ class WorkerState:
         self.verdict = verdict = self._judge(granted, failure)
         state = verdict.state
         if state is not before:
-            self._since = now
+            self._since = self._log_at = now
         for kind, message in ALERTS.items():
             if kind is state and (
                 kind is not State.UNPROVEN
@@ -75,17 +75,21 @@ class WorkerState:
                 self._alerts.fire(kind, message, verdict.cause, verdict.fix)
             elif state in MESSAGES or (kind is not state and state is State.BLIND):
                 self._alerts.clear(kind)
-        if state in MESSAGES and (state is not before or now - self._logged_at > HEARTBEAT_SECONDS):
-            self._logged_at = now
-            event(
-                state,
-                MESSAGES[state],
-                epoch=self._fetcher.view.epoch,
-                running=self._pool.running,
-            )
+        # It may be `working` a moment before its first job starts, and after its last has ended.
+        premature = state is State.WORKING and self._worked_at < now
+        if state in MESSAGES and now >= self._log_at and not premature:
+            self._log_at = now + HEARTBEAT_SECONDS
+            self._log(state)
         if state.healthy:
             self._alerts.alive()
         return state is not before
+
+    def _log(self, state: State) -> None:
+        epoch, running = self._fetcher.view.epoch, self._pool.running
+        if state is State.WORKING and not running:
+            event(state, "jobs have just run", epoch=epoch)
+        else:
+            event(state, MESSAGES[state], epoch=epoch, running=running)
 
     def _judge(self, granted: bool, failure: AndonError | None) -> Verdict:
         fetcher, now = self._fetcher, clock()
