@@ -137,6 +137,31 @@ async def ping_pong(name):
         await loop().create_connection(Player, sock=end)
 
 
+class Subscriber(asyncio.Protocol):
+    """Like a broker's client, it calls back on each message, and reconnects if it is cut off."""
+
+    __module__ = "psutil.as_if_it_were_installed"
+
+    def __init__(self, name):
+        self.name = name
+
+    def connection_made(self, transport):
+        self.transport = transport
+        transport.write(b"x")
+
+    def data_received(self, data):
+        repeat(bool, self.name)
+        self.transport.write(data)
+
+    def connection_lost(self, error):
+        loop().call_later(0.001, lambda: keep(loop().create_task(subscribe(self.name))))
+
+
+async def subscribe(name):
+    for end in socket.socketpair():
+        await loop().create_connection(lambda: Subscriber(name), sock=end)
+
+
 async def sleep_for_long(name):
     pulse(name)
     await asyncio.sleep(600)
@@ -263,6 +288,7 @@ HABITS = {
     "bare_thread": lambda name: _thread.start_new_thread(beat, (name,)),
     "task_from_a_thread": through_a_thread,
     "protocol": ping_pong,
+    "library_protocol": subscribe,
     "executor_chain": functools.partial(chain, in_executor),
     "task_chain": functools.partial(chain, in_task),
     "pool_chain": lambda name: chain(
@@ -300,6 +326,13 @@ def threaded(name: str) -> int:
         pulse(f"{name}.raised")
         raise
     return os.getpid()
+
+
+@app.task(threaded=True)
+def on_trio(name: str) -> None:
+    import trio
+
+    trio.run(trio.to_thread.run_sync, beat, name)
 
 
 @app.task(threaded=True)

@@ -143,7 +143,7 @@ def test_work_that_was_handed_on_is_gone_by_the_quiet_receipt(start, pulses, sta
     other = neighbour(worker, pulses)
     habits = ["named_thread", "thread_pool", "call_later", "call_soon", "add_writer"]
     habits += ["greenlet_task", "threadsafe", "bare_thread", "task_from_a_thread", "protocol"]
-    habits += ["executor_chain", "pool_chain", "task_chain"]
+    habits += ["executor_chain", "pool_chain", "task_chain", "library_protocol"]
     habits += (
         [
             "to_thread",
@@ -175,14 +175,19 @@ def test_a_job_that_hogs_the_loop_and_a_threaded_one_get_stopped_alone(start, pu
     other = neighbour(worker, pulses)
     jobs = [of_tenant(worker.module.threaded).enqueue("threaded")]
     pulses.wait("threaded")
+    # The second is lent the thread that the first left idle.
+    pulses.release("first")
+    worker.module.on_trio.enqueue("first").result(30)
+    jobs.append(of_tenant(worker.module.on_trio).enqueue("trio"))
+    pulses.wait("trio")
     jobs.append(of_tenant(worker.module.job).enqueue("hog", "busy_loop"))
     pulses.wait("hog")
 
     receipt = worker.app.stop(TENANT)
 
     assert (receipt.state, receipt.bystanders) == ("quiet", [])
-    assert (pulses.acting("hog", "threaded"), pulses.count("threaded.raised")) == ([], 1)
-    assert [job.state for job in jobs] == ["stopped", "stopped"]
+    assert (pulses.acting("hog", "threaded", "trio"), pulses.count("threaded.raised")) == ([], 1)
+    assert [job.state for job in jobs] == ["stopped"] * 3
     assert finish_undisturbed(other, pulses) == pulses.pid("threaded")
 
 

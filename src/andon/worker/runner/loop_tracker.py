@@ -83,9 +83,8 @@ class LoopTracker:
         self, init: Function, transport: Any, loop: Any, sock: Any, protocol: Any, *args: Any
     ) -> None:
         init(transport, loop, sock, protocol, *args)
-        module = type(getattr(protocol, "_app_protocol", protocol)).__module__  # Inside TLS.
-        # A library's connection is likely to be in a pool, and in use by another job by now.
-        if (job := self._caller()) and origins.is_the_apps(module, job.kind.task.function):
+        # A passive one is likely to be in a pool, and in use by another job by now.
+        if (job := self._caller()) and not origins.is_passive(protocol):
             resources_of(job).connections.add(OpenTransport(transport, sock, loop))
             self._admission.admit(job)
 

@@ -12,7 +12,7 @@ TELEMETRY = frozenset(
     {"ddtrace", "langfuse", "langsmith", "logfire", "opentelemetry", "sentry_sdk", "tqdm"}
 )
 # Their callbacks only wake tasks and look after connections.
-PLUMBING = frozenset({"aiohttp", "andon", "anyio", "asyncio", "asyncpg"})
+PLUMBING = frozenset({"aiohttp", "andon", "anyio", "asyncio", "asyncpg", "pymongo"})
 # What Andon's own code runs on top of.
 BENEATH_ANDON = sys.stdlib_module_names | {"psycopg", "psycopg_binary"}
 
@@ -33,13 +33,10 @@ def is_plumbing(callback: Any) -> bool:
     return package_of(module_of(callback)) in PLUMBING
 
 
-def is_the_apps(module: str, handler: Any) -> bool:
-    """Whether it is in the handler's package, or in no installed one."""
-    if (package := package_of(module)) == package_of(module_of(handler)):
-        return True
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    installed = "site-packages" in file or "dist-packages" in file
-    return not (installed or package in sys.stdlib_module_names)
+def is_passive(protocol: Any) -> bool:
+    """Whether an `asyncio` protocol does nothing but hand what arrives to the tasks that wait."""
+    inner = getattr(protocol, "_app_protocol", protocol)  # Inside TLS.
+    return package_of(type(inner).__module__) in PLUMBING
 
 
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:

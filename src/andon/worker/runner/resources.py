@@ -19,7 +19,7 @@ from andon.worker.runner.threads import ThreadWork
 
 
 class OpenTransport(NamedTuple):
-    """An `asyncio` transport whose protocol is the app's own code."""
+    """An `asyncio` transport whose protocol may act by itself."""
 
     transport: asyncio.Transport
     socket: socket.socket

@@ -18,7 +18,7 @@ from andon.stop.clock import clock
 from andon.stop.lease import GRACE
 from andon.worker.runner import origins
 from andon.worker.runner.resources import OpenTransport, resources_of
-from andon.worker.runner.threads import ThreadWork, may_interrupt
+from andon.worker.runner.threads import ThreadWork, context_for, may_interrupt
 
 # It raises Stopped on the main thread. Few programs use this one, and by default it does nothing.
 INTERRUPT = signal.SIGURG
@@ -161,7 +161,8 @@ class Termination:
 
     def _disconnect(self, connection: OpenTransport) -> None:
         self._ended_shared |= not connection.transport.is_closing()
-        connection.transport.abort()
+        # As the job, so that a protocol which connects again when it is cut off is refused.
+        context_for(self._job).run(connection.transport.abort)
 
     def _schedule_turn(self) -> None:
         if self._loop and not self._closed:

@@ -28,6 +28,8 @@ from andon.worker.runner.resources import JobResources, resources_of
 from andon.worker.runner.threads import ThreadWork, owner
 from andon.worker.runner.tracking import Admission, Function, wrap
 
+TRIO_POOL = "trio._core._thread_cache"
+
 
 class _InPool(threading.local):
     """A pool's own threads and processes outlive the job that made them, and are nobody's."""
@@ -112,6 +114,10 @@ class Tracker:
         if type(thread).__module__.startswith("anyio.") and hasattr(thread, "queue"):
             wrap(thread.queue, "put_nowait", self._give_to_anyio)
             return start(thread)  # type: ignore[no-any-return]
+        worker = type(getattr(getattr(thread, "_target", None), "__self__", None))
+        if worker.__module__ == TRIO_POOL and "_job" in vars(worker):
+            self._watch_trio(worker)
+            return start(thread)  # type: ignore[no-any-return]
         if _is_lokys(thread) and hasattr(thread, "pending_work_items"):
             self._watch_loky(thread)
             return start(thread)  # type: ignore[no-any-return]
@@ -126,6 +132,17 @@ class Tracker:
         if len(resources.threads) % 256 == 0:
             resources.prune()
         return None
+
+    def _watch_trio(self, worker_class: Any) -> None:
+        """A thread of trio's pool is given work by an assignment to its slot `_job`."""
+        if isinstance(slot := vars(worker_class)["_job"], types.MemberDescriptorType):
+
+            def give(worker: object, item: Any) -> None:
+                if item and (job := self._caller()):
+                    item = (functools.partial(self._lend, job, item[0]), *item[1:])
+                slot.__set__(worker, item)
+
+            worker_class._job = property(slot.__get__, give)
 
     def _watch_loky(self, manager: Any) -> None:
         """The pool of joblib is first seen here, in the middle of its first `submit`."""
