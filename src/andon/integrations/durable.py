@@ -257,8 +257,11 @@ class RunStore:
         # A retry keeps the key, as a replay has no failed try before it.
         if earlier := self._unfinished.pop(name, None):
             return earlier[0]
-        with self._inside():
+        token = enclosing.set(self._branch)
+        try:
             return StoredCall(self, name, kind, replays)
+        finally:
+            enclosing.reset(token)
 
     @contextlib.contextmanager
     def _inside(self) -> Iterator[None]:

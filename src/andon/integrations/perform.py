@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
 from pydantic_core import to_json, to_jsonable_python
@@ -93,23 +93,30 @@ def perform(
     database = call.run.adapter.app.database
 
     def noted() -> T:
-        with _noting_errors(call, format):
+        try:
             return note(call, work(), format)
+        except Exception as error:
+            _note_error(call, error, format)
+            raise
 
-    place = ToolPlace(enclosing.get(), call.stored)
+    place = _take_place(call)
     try:
-        with _in_progress(call, place):
-            with _before(call):
-                if call.stored and (text := database.run(call.stored.recall())) is not None:
-                    return _replay(call, text, format)
-                if job := _must_ask(call):
-                    with call.inside():
-                        if not (answer := job.approve(*_question(call))):
-                            return _deny(call, answer, format)
-            return enter(call, noted)
+        with _Before(call):
+            text = database.run(call.stored.recall()) if call.stored else None
+        if text is not None:
+            call.release(None)
+            return format.load(text, database)
+        if call.run.must_approve(call.scopes):
+            with _Before(call), call.inside():
+                answer = _job_to_ask(call).approve(*_question(call))
+            if not answer:
+                return _deny(call, answer, format)
+        return enter(call, noted)
     except (Stopped, Exception) as error:
         database.run(_let_tools_finish(call, place, error))
         raise
+    finally:
+        call.run.tools.pop(call, None)
 
 
 async def aperform(
@@ -118,31 +125,37 @@ async def aperform(
     format: ResultFormat[T],
     enter: Callable[[AgentCall, Work[Awaitable[T]]], Awaitable[T]] = awithin,
 ) -> T:
-    async def noted() -> T:
-        with _noting_errors(call, format):
-            return note(call, await work(), format)
+    database = call.run.adapter.app.database
 
-    place = ToolPlace(enclosing.get(), call.stored)
+    async def noted() -> T:
+        try:
+            return note(call, await work(), format)
+        except Exception as error:
+            _note_error(call, error, format)
+            raise
+
+    place = _take_place(call)
     try:
-        with _in_progress(call, place):
-            if (text := await arecall(call)) is not None:
-                return format.load(text, call.run.adapter.app.database)
-            with _before(call):
-                if job := _must_ask(call):
-                    with call.inside():
-                        if not (answer := await job.aapprove(*_question(call))):
-                            return _deny(call, answer, format)
-            return await enter(call, noted)
+        if (text := await arecall(call)) is not None:
+            return format.load(text, database)
+        if call.run.must_approve(call.scopes):
+            with _Before(call), call.inside():
+                answer = await _job_to_ask(call).aapprove(*_question(call))
+            if not answer:
+                return _deny(call, answer, format)
+        return await enter(call, noted)
     except (Stopped, Exception) as error:
-        await call.run.adapter.app.database.arun(_let_tools_finish(call, place, error))
+        await database.arun(_let_tools_finish(call, place, error))
         raise
+    finally:
+        call.run.tools.pop(call, None)
 
 
 async def arecall(call: AgentCall) -> str | None:
     """A call's stored result. Without one, the call must be opened next."""
     if not (stored := call.stored):
         return None
-    with _before(call):
+    with _Before(call):
         if stored.replays:
             await stored.unit.journal.aload()
         if (text := await stored.unit.job.database.arun(stored.recall())) is not None:
@@ -174,15 +187,7 @@ def note(call: AgentCall, result: T, format: ResultFormat[T]) -> T:
     return result
 
 
-def _replay(call: AgentCall, text: str, format: ResultFormat[T]) -> T:
-    call.release(None)
-    return format.load(text, call.run.adapter.app.database)
-
-
-def _must_ask(call: AgentCall) -> CurrentJob | None:
-    """The job to ask in, if the call needs an approval."""
-    if not call.run.must_approve(call.scopes):
-        return None
+def _job_to_ask(call: AgentCall) -> CurrentJob:
     if not call.run.store:
         raise UsageError(
             f'tool "{_question(call)[0]}" needs an approval, which only a job can wait for. '
@@ -202,53 +207,53 @@ def _deny(call: AgentCall, answer: Approval, format: ResultFormat[T]) -> T:
     return format.denied(f"The call was denied by a person.{reason}")
 
 
-@contextlib.contextmanager
-def _before(call: AgentCall) -> Iterator[None]:
-    """Around all that comes before a call is opened."""
-    try:
-        call.run.raise_if_hit()
-        yield
-    except BaseException as error:
+class _Before:
+    """Is around all that comes before a call is opened, and ends the call if that fails."""
+
+    def __init__(self, call: AgentCall) -> None:
+        self._call = call
+
+    def __enter__(self) -> None:
+        if (error := self._call.run.hit or self._call.run.error) is not None:
+            self._call.release(error)
+            raise error
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            return
+        call = self._call
         if isinstance(error, Stopped):
             call.run.end(error)
         elif isinstance(error, Exception) and not (call.stored and call.stored.text):
             call.run.fail(error)  # It is not a tool's own error, replayed.
         call.release(error)
-        raise
 
 
-@contextlib.contextmanager
-def _noting_errors(call: AgentCall, format: ResultFormat[T]) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        call.result = f"{type(error).__name__}: {error}"
-        if isinstance(error, UsageError) and str(error) in (NO_WAITS, NO_APPROVALS, OVERLAP):
-            call.run.fail(error)
-        stored = call.stored
-        # An error that a stop has caused is no answer.
-        is_own = not (call.run.error or call.permit.revoked)
-        if stored and stored.replays and is_own and (answer := format.answer_in(error)):
-            stored.keep_error(answer)
-        elif stored and is_own and stored.unit.kind == "tool":
-            stored.has_own_error = stored.unit.journal.is_own_error(error)
-        raise
+def _note_error(call: AgentCall, error: Exception, format: ResultFormat[T]) -> None:
+    call.result = f"{type(error).__name__}: {error}"
+    if isinstance(error, UsageError) and str(error) in (NO_WAITS, NO_APPROVALS, OVERLAP):
+        call.run.fail(error)
+    # An error that a stop has caused is no answer.
+    if not (stored := call.stored) or call.run.error or call.permit.revoked:
+        return
+    if stored.replays and (answer := format.answer_in(error)):
+        stored.keep_error(answer)
+    elif stored.unit.kind == "tool":
+        stored.has_own_error = stored.unit.journal.is_own_error(error)
 
 
-@contextlib.contextmanager
-def _in_progress(call: AgentCall, place: ToolPlace) -> Iterator[None]:
+def _take_place(call: AgentCall) -> ToolPlace:
+    place = ToolPlace(enclosing.get(), call.stored)
     if call.request and call.request.kind == "tool":
         call.run.tools[call] = place
-    try:
-        yield
-    finally:
-        call.run.tools.pop(call, None)
+    return place
 
 
 def _let_tools_finish(call: AgentCall, place: ToolPlace, error: BaseException) -> Op[None]:
     """A framework cancels the siblings of a tool that is refused or fails the run, and the next
     attempt would make them again."""
     run, refused = call.run, isinstance(error, Stopped)
+    run.tools.pop(call, None)
 
     def is_busy(other: ToolPlace) -> bool:
         is_waiting = other.stored and other.stored.unit.parked

@@ -32,7 +32,8 @@ class AgentRun(Permit):
     """
 
     __slots__ = (
-        "_listed", "adapter", "begun", "blocks", "error", "parent", "store", "tools", "turned_away",
+        "_approve", "_rerun", "adapter", "begun", "blocks", "error", "parent", "store", "tools",
+        "turned_away",
     )  # fmt: skip
 
     def __init__(
@@ -49,8 +50,11 @@ class AgentRun(Permit):
         self.adapter = adapter
         self.parent = parent
         # The options of the runs around it hold too, or a sub-agent would get past an approval.
-        around = (each.adapter for each in chain(outer) if isinstance(each, AgentRun))
-        self._listed = {adapter.listed, *(each.listed for each in around)}
+        self._approve: frozenset[str] = adapter.listed.approve
+        self._rerun: frozenset[str] = adapter.listed.rerun
+        if around := next((each for each in chain(outer) if isinstance(each, AgentRun)), None):
+            self._approve |= around._approve
+            self._rerun |= around._rerun
         self.store: RunStore | None = None
         # Those of its calls that are open.
         self.blocks: set[Block] = set()
@@ -120,10 +124,10 @@ class AgentRun(Permit):
             raise
 
     def must_approve(self, scopes: frozenset[str]) -> bool:
-        return any(scopes & each.approve for each in self._listed)
+        return not scopes.isdisjoint(self._approve)
 
     def reruns(self, scopes: frozenset[str]) -> bool:
-        return any(scopes & each.rerun for each in self._listed)
+        return not scopes.isdisjoint(self._rerun)
 
     @property
     def hit(self) -> Stopped | None:
