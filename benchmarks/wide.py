@@ -89,7 +89,7 @@ def other_limit(run):
 
 def retries(run):
     task = {"task": ours.fails_once}
-    measure = partial(filled_and_drained, ours, 8000, fill=task, concurrency=CONCURRENCY)
+    measure = partial(filled_and_drained, ours, COUNT, fill=task, concurrency=CONCURRENCY)
     against_plain(run, "every job fails once, is logged, and is retried", measure)
 
 
