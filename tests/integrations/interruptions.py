@@ -161,7 +161,9 @@ class Trial:
         }
         assert set(made) == set(asked), way
         assert [turn_of[what] for what in made] == sorted(turn_of[what] for what in made), way
-        assert self.approvals[job.id] == plan.count("refund"), way
+        # A refund that was cut short asks again.
+        refunds = sum(what.startswith("refund") for what in made)
+        assert refunds <= self.approvals[job.id] <= plan.count("refund") + cuts, way
 
         finished = [call for call in job.calls if call.state == "finished"]
         in_flight = Counter(call.kind for call in job.calls if call.state != "finished")

@@ -4,22 +4,21 @@ A durable run is "(agent 1)", by its order within the enclosing step or tool cal
 "reply 1", then "tool 1 NAME ID DIGEST" for each tool that it asked for, "reply 2" and so on.
 """
 
+import asyncio
 import contextlib
 import hashlib
 import itertools
 import json
-import sys
-import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from andon.db.functions import storable
 from andon.db.ops import Op
 from andon.errors import GiveUp, UsageError
+from andon.integrations.stored_errors import RunFailure, dump_error, load_error
 from andon.integrations.sub_agents import SubAgents, request_digest
 from andon.queue.current import CurrentJob
-from andon.queue.journal import NESTED, Branch, Journal, all_enclosing, enclosing
+from andon.queue.journal import NESTED, Branch, all_enclosing, enclosing
 from andon.queue.steps import Unit
 
 NO_WAITS = (
@@ -51,20 +50,13 @@ class _Order:
     latest: int = 0
     running: set[int] = field(default_factory=set)
     overlapped: bool = False
+    failure: RunFailure | None = None
 
 
 class _DurableRun(Branch):
     """Is around all the calls of a durable run."""
 
     __slots__ = ()
-
-
-_shared: weakref.WeakKeyDictionary[Journal, dict[str, Any]] = weakref.WeakKeyDictionary()
-
-
-def shared_in(job: CurrentJob) -> dict[str, Any]:
-    """What the runs of one attempt know of each other. Its values must not refer to the job."""
-    return _shared.setdefault(job.journal_of(), {})
 
 
 class StoredCall:
@@ -93,21 +85,21 @@ class StoredCall:
             return None
         yield from unit.journal.load()
         # Only a durable run is handed back in a deploy, which `Unit.recall` would do.
-        if not (store.durable or unit.journal.recall(unit.key)):
-            return None
+        if not unit.journal.recall(unit.key):
+            if not store.durable:
+                return None
+            if store.failure:
+                store.failure.raise_if_stored()
         self.text = text = yield from unit.recall()
         if text and text.startswith(_ERROR):
-            raise _rebuild(*json.loads(text)["error"])
+            raise load_error(text[len(_ERROR) : -1])
         return text and text[len(_RESULT) : -1]
 
     def keep(self, result: str) -> None:
         self.text = f"{_RESULT}{result}}}"
 
     def keep_error(self, error: BaseException) -> None:
-        if not isinstance(error, Exception):  # It was cancelled, and the run went on.
-            error = TimeoutError("the call timed out")
-        kind = type(error)
-        self.text = _ERROR + json.dumps([kind.__module__, kind.__qualname__, str(error)]) + "}"
+        self.text = f"{_ERROR}{dump_error(error)}}}"
 
     def forget_last_replies(self) -> Op[None]:
         """A tool has refused its sub-agent's answer, so its next try needs a new one."""
@@ -152,6 +144,8 @@ class RunStore:
         self.number = self.replies = 0
         self._branch = enclosing.get()
         self._order: _Order | None = None
+        self.failure: RunFailure | None = None
+        self._earlier_failure: RunFailure | None = None
         self._sub_agents: SubAgents | None = None
         self._last_reply = ""
         self._unfinished: dict[str, tuple[StoredCall, BaseException | None]] = {}
@@ -169,11 +163,15 @@ class RunStore:
         if self._order or not self.durable:
             return
         self._place = self.place
-        self._order = order = shared_in(self.job).setdefault(self._place, _Order())
+        self._order = order = self.job.journal_of().agents.setdefault(self._place, _Order())
         self.number = order.latest = choose(order.latest + 1)
         order.overlapped |= bool(order.running)
         with self._inside():
             self._branch = _DurableRun(f"{self._place}{self.number})")
+        if not self.checkpointed:  # A checkpointer goes on with a failed run, under its number.
+            self.failure = RunFailure(self.job, self._branch)
+            self._earlier_failure, order.failure = order.failure, self.failure
+            self.job.journal_of().at_end[self._place] = self.failure.settle
         self.raise_if_overlapped()
 
     @contextlib.contextmanager
@@ -185,6 +183,10 @@ class RunStore:
         try:
             with self._inside():
                 yield
+        except BaseException as error:
+            if self.failure and self.failure.error:
+                self._note_failure(error)  # The framework may have wrapped its call's error.
+            raise
         finally:
             running.discard(self.number)
 
@@ -200,13 +202,11 @@ class RunStore:
             return self._call(f"reply {self.replies + 1}", "reply", self.durable)
         asked = request_digest(request)
         if not self._sub_agents:
-            shared, key = shared_in(self.job), self._branch.key
+            shared, key = self.job.journal_of().agents, self._branch.key
             self._sub_agents = shared.get(key) or shared.setdefault(
                 key, SubAgents(self.job, self._branch)
             )
             self.number = self._sub_agents.begin(asked)
-        under_way = list(self.job.journal_of().open)
-        self._sub_agents.overlapped |= any(each.outer is self._branch for each in under_way)
         # A checkpointer skips replies, and a hook or a guardrail may skip whole runs.
         by_order &= isinstance(self._branch, Unit) and not self.checkpointed
         self._last_reply = self._sub_agents.name(self.number, self.replies + 1, asked, by_order)
@@ -238,13 +238,31 @@ class RunStore:
     def note_end(self, call: StoredCall, error: BaseException | None) -> None:
         if call.text or error is None:
             self.replies += call.unit.kind == "reply"
-        elif call.replays:
+            if call.unit.kind == "reply":
+                self.note_progress()
+            return
+        self._note_failure(error)
+        if call.replays:
             self._unfinished[call.unit.name] = call, error
 
+    def note_progress(self) -> None:
+        """The run has gone on, whatever errors its calls have had."""
+        if self.failure:
+            self.failure.error = None
+
+    def _note_failure(self, error: BaseException) -> None:
+        is_own = isinstance(error, Exception | asyncio.CancelledError)
+        if not is_own or self.job.journal_of().suspended:
+            self.note_progress()  # It only waits, or is stopped.
+        elif self.failure and (isinstance(error, Exception) or self.failure.error is None):
+            self.failure.error = error  # One call's error has its siblings cancelled.
+
     def before_reply(self) -> Op[None]:
+        self.note_progress()
+        if self._earlier_failure:
+            yield from self._earlier_failure.save()
         if self._sub_agents:
-            with self._inside():
-                yield from self._sub_agents.save_overlap(self.job)
+            yield from self._sub_agents.save_overlap()
         # The run has gone on from these tools' errors, so a replay must not try them again.
         for name, (call, error) in list(self._unfinished.items()):
             if call.unit.kind == "tool" and self.replays and error and not call.unit.parked:
@@ -280,12 +298,3 @@ def _is_reply(key: str) -> bool:
 def digest(value: object) -> str:
     text = json.dumps(value, sort_keys=True, default=repr, skipkeys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:12]
-
-
-def _rebuild(module: str, name: str, message: str) -> Exception:
-    """Whatever handled the error before may go by its class. Nothing is imported for that."""
-    kind = getattr(sys.modules.get(module), name, None)
-    if isinstance(kind, type) and issubclass(kind, Exception):
-        with contextlib.suppress(Exception):
-            return kind(message)
-    return RuntimeError(message)

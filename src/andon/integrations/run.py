@@ -146,6 +146,7 @@ class AgentRun(Permit):
         self.raise_if_hit()
         if self.store:
             self.store.raise_if_overlapped()
+            self.store.note_progress()
 
 
 class Under:

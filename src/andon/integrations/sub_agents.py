@@ -27,6 +27,8 @@ class SubAgents:
     """Names the replies of the sub-agents that one attempt runs in one step or tool call."""
 
     def __init__(self, job: CurrentJob, branch: Branch) -> None:
+        self._job = job
+        self._branch = branch
         journal, prefix = job.journal_of(), branch.key + NESTED
         names = [key[len(prefix) :] for key in list(journal.stored) if key.startswith(prefix)]
         # The stored replies that this attempt has not taken yet.
@@ -46,7 +48,9 @@ class SubAgents:
 
     def name(self, run: int, turn: int, request: str, by_order: bool) -> str:
         order = f"{run}.{turn}"
+        under_way = list(self._job.journal_of().open)
         with self._lock:
+            self.overlapped |= any(each.outer is self._branch for each in under_way)
             found = [each for each in self._earlier if each["request"] == request]
             if by_order and not self.overlapped:
                 in_order = [each for each in self._earlier if each["order"] == order]
@@ -60,8 +64,10 @@ class SubAgents:
         """Whether nothing would tell this run from another on a later attempt."""
         return self.overlapped and self._first_requests.count(self._first_requests[run - 1]) > 1
 
-    def save_overlap(self, job: CurrentJob) -> Op[None]:
-        """So that no later attempt goes by order. The caller must be inside the branch."""
+    def save_overlap(self) -> Op[None]:
+        """So that no later attempt goes by order."""
         if self.overlapped and not self._is_saved:
             self._is_saved = True
-            yield from Unit(job, OVERLAPPED).save("true")
+            with self._branch.inside():
+                unit = Unit(self._job, OVERLAPPED)
+            yield from unit.save("true")

@@ -11,7 +11,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from operator import attrgetter
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from andon.db.database import Database
 from andon.db.functions import as_json, call, explained
@@ -86,6 +86,15 @@ class Branch:
         self.no_waits: str | None = None
         self.emitted: list[str] = []
 
+    @contextlib.contextmanager
+    def inside(self) -> Iterator[None]:
+        """The steps, waits, enqueues and events of this block belong to the branch."""
+        token = enclosing.set(self)
+        try:
+            yield
+        finally:
+            enclosing.reset(token)
+
 
 # The innermost step or call that the calling code is inside.
 enclosing: contextvars.ContextVar[Branch | None] = contextvars.ContextVar(
@@ -124,6 +133,10 @@ class Journal:
         # have the step repeated.
         self.saving: set[int] = set()
         self.has_replies = False
+        # What the agent runs in each step or call know of each other, and what they have left to
+        # store when the attempt ends, given its error.
+        self.agents: dict[str, Any] = {}
+        self.at_end: dict[str, Callable[[BaseException | None], Op[None]]] = {}
         self.call_errors: list[BaseException] = []
         # The steps that say an approval has been used, each with the tool call that is using it, or
         # None if that was refused before it began.
@@ -298,6 +311,8 @@ class Journal:
                 yield from self.events.flush(lambda: self.job.revoked)
             if self.job.revoked:
                 return
+            for settle in list(self.at_end.values()):
+                yield from settle(error)
             # A call that only waits goes on in the next attempt, under the same approval.
             if unused := [key for key, call in self.approvals.items() if not call or call.parked]:
                 yield from self.forget(unused)

@@ -1,10 +1,8 @@
 """Units of work whose results are stored with their job: steps, durable calls and waits."""
 
 import asyncio
-import contextlib
 import contextvars
 import hashlib
-from collections.abc import Iterator
 from datetime import datetime
 from functools import partial
 from typing import Protocol, Self
@@ -77,15 +75,6 @@ class Unit(Branch):
         self.journal.running.discard(self)
         if error is not None and self.kind in CALLS:
             self.journal.call_errors.append(error)
-
-    @contextlib.contextmanager
-    def inside(self) -> Iterator[None]:
-        """The steps, waits, enqueues and events of this block belong to the unit."""
-        token = enclosing.set(self)
-        try:
-            yield
-        finally:
-            enclosing.reset(token)
 
     def recall(self) -> Op[str | None]:
         """Its stored result. Without one, it has begun, and its attempt will wait for it."""

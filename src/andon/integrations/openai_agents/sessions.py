@@ -4,7 +4,7 @@ from typing import Any
 
 from agents import OpenAIResponsesCompactionSession, is_openai_responses_compaction_aware_session
 
-from andon.integrations.durable import digest, shared_in
+from andon.integrations.durable import digest
 from andon.integrations.http import guarded
 from andon.integrations.openai_agents.whole_run import running
 from andon.queue.current import CurrentJob
@@ -43,7 +43,7 @@ class _DurableSession:
             return await getattr(self._session, method)(*arguments)
 
         # One that lives in memory has gone with the last attempt, so a replay must fill it again.
-        is_lost = shared_in(self._job)
+        is_lost = self._job.journal_of().agents
         if name not in is_lost:
             is_lost[name] = self._job.attempt > 1 and not await self._session.get_items(1)
         result = await self._job.astep(f"{name} {method}", use)
