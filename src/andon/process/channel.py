@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _LENGTH = struct.Struct("!I")
 _CHUNK = 256 * 1024
+_SEND_BUFFER = 1024 * 1024
 _encoder = msgspec.msgpack.Encoder()
 
 
@@ -84,6 +85,8 @@ class BufferedChannel(Channel):
     def __init__(self, sock: socket.socket, loop: "asyncio.AbstractEventLoop") -> None:
         super().__init__(sock)
         sock.setblocking(False)
+        # So that a batch of large arguments goes in one write. The system may grant less.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
         self._loop = loop
         self._unsent = bytearray()
 
