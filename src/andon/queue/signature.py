@@ -103,21 +103,21 @@ class Signature:
         """One line for each call, shown to give the handler what the caller gave."""
         try:
             data = codec.encoder.encode_lines(calls)
-            given = codec.decoder.decode_lines(data)
-            longest = (
-                len(data) if len(data) <= codec.MAX_BYTES else max(map(len, data.splitlines()))
-            )
-            if (
-                longest <= codec.MAX_BYTES
-                and (len(data) <= 2 * codec.MAX_DEPTH or not codec.is_too_deep(given))
-                and self._typed(given) == calls
-            ):
+            if self._arrives_unchanged(calls, data):
                 return str(memoryview(data)[:-1], "utf-8")
         except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError):
             pass  # The careful way names the call and the cause.
         if len(calls) == 1:
             return self.dump_one(calls[0])
         return "\n".join(self.dump_one(call, f" (item {n})") for n, call in enumerate(calls))
+
+    def _arrives_unchanged(self, calls: list[Mapping[str, object]], data: bytes) -> bool:
+        if len(data) > codec.MAX_BYTES and max(map(len, data.splitlines())) > codec.MAX_BYTES:
+            return False
+        given = codec.decoder.decode_lines(data)
+        if len(data) > 2 * codec.MAX_DEPTH and codec.is_too_deep(given):
+            return False
+        return self._typed(given) == calls
 
     def dump_one(self, call: Mapping[str, object], where: str = "") -> str:
         what = f'the input of task "{self._task}"{where}'
