@@ -5,7 +5,8 @@
 
 `framework` is a Pydantic AI agent, made durable by each system's own integration. `loop` is the
 same agent written by hand on OpenAI's client, with each call in a step. `bare` stores nothing and
-emits nothing, so no system can be faster than it.
+emits nothing, so no system can be faster than it. On two cores a round of `loop` takes a minute,
+and one of `framework` about four, most of them DBOS's. `--agents` makes it shorter.
 
 A run streams ten replies of five pieces each from a mock vendor in another process, emits each
 piece, and uses a tool ten times. One process runs the agents in each system. Andon has budgets for
@@ -25,6 +26,7 @@ import os
 import platform
 import select
 import statistics
+import sys
 import time
 import urllib.request
 from decimal import Decimal
@@ -188,6 +190,7 @@ def one_round(server, system, kind, runs):
         else:
             figures = in_one_process(system, url, env, runs)
         check_requests(env, runs + 1)
+    print(f"{kind} on {system}: {runs / figures.runs_a_second:.1f} s", file=sys.stderr)
     return figures
 
 

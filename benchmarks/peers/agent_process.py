@@ -6,6 +6,7 @@ and then the answers of that many at once.
 
 import asyncio
 import functools
+import gc
 import json
 import os
 import sys
@@ -65,6 +66,9 @@ def dbos():
 
 
 async def main(answer, runs):
+    # As a runner of Andon's does, so that the garbage collector costs each system the same.
+    gc.freeze()
+    gc.set_threshold(20_000)
     await answer(0)
     print("warm", flush=True)
     print(json.dumps(await asyncio.gather(*map(answer, range(1, runs + 1)))), flush=True)
