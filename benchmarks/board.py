@@ -2,12 +2,13 @@
 
 python -m benchmarks.board [pages] [drain] [enqueue] [--keep DIRECTORY]
 
-Filling the database takes some minutes. With `--keep`, later runs of `pages` take seconds.
+Filling the database for `pages` takes some minutes. With `--keep`, later runs take seconds.
+`drain` has a database of its own, with queued jobs and the executors, and takes under a minute.
 The 50 executors are rows, not processes. The drain's worker is real.
 """
 
 import argparse
-import itertools
+import contextlib
 import json
 import socket
 import statistics
@@ -17,13 +18,16 @@ import time
 from pathlib import Path
 
 import httpx
+import psutil
 import psycopg
 
 import andon
+from andon.calls import metrics
 from andon.dev.embedded import Server
 from andon.queue import manage
 from andon.schema.migrate import migrate
 from andon.web import tokens
+from andon.worker.supervisor.maintenance import DEPTH_SECONDS
 from benchmarks.harness import SETTINGS, database, running, sql, wait_until
 
 app = andon.App()
@@ -34,7 +38,9 @@ async def nothing():
     pass
 
 
+# The limits come first, as setting one looks at every queued job.
 FILL = """
+SELECT andon.set_limit('tenant:x' || n, 5, NULL, NULL) FROM generate_series(1, 200) AS n;
 INSERT INTO andon.history (id, enqueued_at, started_at, finished_at, state, priority, attempt,
                            failures, queue, task, arguments, scopes, error)
 SELECT n, now(), now(), now(), CASE WHEN n % 97 = 0 THEN 'failed' ELSE 'done' END::andon.ending,
@@ -85,8 +91,7 @@ INSERT INTO andon.steps (job, name, result)
 SELECT 1 + n % 2000, 'step ' || n, 'null' FROM generate_series(1, 100000) AS n;
 
 SELECT andon.set_budget('all', usd => 2, per => 'run'), andon.set_budget('all', usd => 5000),
-       andon.set_budget('tenant:*', usd => 30), andon.set_limit('tenant:x' || n, 5, NULL, NULL)
-FROM generate_series(1, 200) AS n;
+       andon.set_budget('tenant:*', usd => 30);
 INSERT INTO andon.accounts
 SELECT andon._account_key(scope, 'usd', per, label), 1, scope, 'usd', per,
        CASE per WHEN 'run' THEN label END, ends_at, cap, 0, used, 0, 0, NULL,
@@ -156,8 +161,10 @@ PAGES = [
 ]
 
 # The board's own pace. Prometheus usually scrapes far less often.
-WINDOW_SECONDS = 2.0
-DRAIN_JOBS = 2_500_000
+REFRESH_SECONDS = 2
+DRAIN_SECONDS = 10
+DRAIN_JOBS = 2_000_000
+SCRAPES = 200
 
 
 def report(what, call, rounds=7):
@@ -169,65 +176,114 @@ def report(what, call, rounds=7):
     print(f"| {what} | {statistics.median(times):.0f} ms | slowest {max(times):.0f} ms |")
 
 
-def pages(server, client):
-    app.status()
-    report("`app.status()`", app.status)
-    client.get("/log")
-    for path in PAGES:
-        report(f"`{path}`", lambda path=path: client.get(path).raise_for_status())
+@contextlib.contextmanager
+def open_board(url):
+    """`andon web`, and a client that is signed in to it."""
+    app.database.point_at(url)
+    secret, _ = app.database.run(tokens.create("benchmark", "operate", "1h", shared=True))
+    with running(url, "-m", "andon", "web", "--port", 0, env={"PGAPPNAME": "board"}) as web:
+        address = f"http://127.0.0.1:{web.stdout.readline().split()[-1].rstrip('.')}"
+        headers = {"Authorization": f"Bearer {secret}"}
+        with httpx.Client(base_url=address, headers=headers, trust_env=False) as client:
+            yield web, client
+    app.close()
 
 
-def drain(server, client):
-    """One drain, in windows that take turns: left alone, with a board open, with a scrape."""
+def pages(server):
     url = server.url()
-    [(first,)] = sql(url, "SELECT max(id) FROM andon.jobs")
-    for _ in range(DRAIN_JOBS // 100_000):
-        nothing.enqueue_many([{}] * 100_000)
-    sql(url, "CHECKPOINT")
-    last = nothing.enqueue().id
+    if migrate(url) == 0:
+        sql(url, FILL)
+        sql(url, CALLS)
+        sql(url, "VACUUM ANALYZE")
+    sql(url, FLEET)
+    with open_board(url) as (_, client):
+        app.status()
+        report("`app.status()`", app.status)
+        client.get("/log")
+        for path in PAGES:
+            report(f"`{path}`", lambda path=path: client.get(path).raise_for_status())
+
+
+def backends(url, application):
+    found = sql(url, "SELECT pid FROM pg_stat_activity WHERE application_name = %s", application)
+    return [psutil.Process(pid) for (pid,) in found]
+
+
+def family(process):
+    root = psutil.Process(process.pid)
+    return [root, *root.children(recursive=True)]
+
+
+def cpu_seconds(processes):
+    return sum(sum(each.cpu_times()[:2]) for each in processes)
+
+
+def drain(server):
+    """The CPU time that an open front page and scraped metrics take, as a share of a drain's.
+
+    The drain's is that of the worker and its backends alone, which makes the shares no smaller.
+    A worker's work for its metrics cannot be told from the rest while it drains. So their queries
+    are repeated on another connection meanwhile, and the scrapes are timed once it is idle.
+    """
     with socket.create_server(("127.0.0.1", 0)) as free:
-        metrics = f"127.0.0.1:{free.getsockname()[1]}"
-
-    def scrape():
-        # The worker counts the queues in every window. This one is on top, so that it shows.
-        app.database.run(manage.queues())
-        client.get(f"http://{metrics}/metrics").raise_for_status()
-
-    loads = {
-        "alone": lambda: None,
-        "a board open": lambda: client.get("/").raise_for_status(),
-        "metrics": scrape,
-    }
-    rates = {name: [] for name in loads}
+        http = f"127.0.0.1:{free.getsockname()[1]}"
     command = ("-m", "andon", "worker", "benchmarks.board:app", "--concurrency", 1000)
-    with (
-        running(url, *command, "--http", metrics) as worker,
-        psycopg.connect(url, autocommit=True) as conn,
-    ):
-
-        def reached():
-            return conn.execute("SELECT max(id) FROM andon.history").fetchone()[0]
-
-        wait_until(
-            url, f"(SELECT max(id) FROM andon.history) > {last - DRAIN_JOBS + 50_000}", [worker]
+    with database(server) as url, contextlib.ExitStack() as stack:
+        migrate(url)
+        sql(url, "SELECT andon.stop('tenant:7', 'looping');" + FLEET)
+        web, client = stack.enter_context(open_board(url))
+        batch = "SELECT FROM andon.enqueue_many(%s, array_fill('{}'::jsonb, '{100000}'), 'drain')"
+        for _ in range(DRAIN_JOBS // 100_000):
+            sql(url, batch, nothing.name)
+        sql(url, "VACUUM ANALYZE")
+        gauges = andon.App(psycopg.conninfo.make_conninfo(url, application_name="gauges"))
+        stack.callback(gauges.close)
+        loads = {
+            "board": lambda: client.get("/").raise_for_status(),
+            "gauges": lambda: [
+                gauges.database.run(op) for op in (manage.queues(), metrics.measure())
+            ],
+        }
+        for load in loads.values():
+            load()
+        worker = stack.enter_context(
+            running(url, *command, "--http", http, env={"PGAPPNAME": "drain"})
         )
-        for name in itertools.islice(itertools.cycle(loads), 10 * len(loads)):
-            before, began = reached(), time.perf_counter()
-            loads[name]()
-            time.sleep(max(WINDOW_SECONDS - (time.perf_counter() - began), 0))
-            if (after := reached()) == last:
-                break
-            rates[name].append((after - before) / (time.perf_counter() - began))
-    for name, values in rates.items():
-        rate, error = statistics.mean(values), statistics.stdev(values) / len(values) ** 0.5
-        share = rate / statistics.mean(rates["alone"])
-        print(f"| drain, {name} | {rate:,.0f} ± {error:,.0f} jobs/s | {share:.3f}x |")
-    for table in ("jobs", "history"):
-        sql(url, f"DELETE FROM andon.{table} WHERE id > {first}")
-        sql(url, f"VACUUM andon.{table}")
+        wait_until(url, "EXISTS (SELECT FROM andon.history WHERE id > 50000)", [worker])
+        groups = {
+            "drain": family(worker) + backends(url, "drain"),
+            "board": family(web) + backends(url, "board"),
+            "gauges": backends(url, "gauges"),
+        }
+        reached = "SELECT max(id) FROM andon.history"
+        [(first,)], began = sql(url, reached), time.perf_counter()
+        before = {name: cpu_seconds(group) for name, group in groups.items()}
+        for second in range(DRAIN_SECONDS):
+            for name, pace in (("board", REFRESH_SECONDS), ("gauges", DEPTH_SECONDS)):
+                if second % pace == 0:
+                    loads[name]()
+            time.sleep(max(began + second + 1 - time.perf_counter(), 0))
+        used = {name: cpu_seconds(group) - before[name] for name, group in groups.items()}
+        [(last,)] = sql(url, reached)
+        for name, group in groups.items():
+            assert set() < set(backends(url, name)) <= set(group), f"uncounted backends: {name}"
+        assert last < DRAIN_JOBS, "the jobs ran out, so raise DRAIN_JOBS"
+        sql(url, "SELECT andon.stop('queue:drain', 'measured')")
+        time.sleep(1)
+        idle = cpu_seconds(family(worker))
+        for _ in range(SCRAPES):
+            client.get(f"http://{http}/metrics").raise_for_status()
+        scrape = (cpu_seconds(family(worker)) - idle) / SCRAPES
+    rate = (last - first) / DRAIN_SECONDS
+    print(f"| a drain of {rate:,.0f} jobs/s, for {DRAIN_SECONDS} s | {used['drain']:.2f} s | |")
+    for what, seconds in (
+        ("an open front page", used["board"]),
+        ("scraped metrics", used["gauges"] + scrape * DRAIN_SECONDS / REFRESH_SECONDS),
+    ):
+        print(f"| {what} | {seconds:.2f} s | {seconds / used['drain']:.1%} |")
 
 
-def enqueue(server, client):
+def enqueue(server):
     lines = "".join(json.dumps({"ticket": n}) + "\n" for n in range(100_000)).encode()
     with database(server) as url:
         migrate(url)
@@ -246,21 +302,8 @@ def main():
     parser.add_argument("--keep", type=Path, help="build the database here once, and reuse it")
     options = parser.parse_args()
     with Server(options.keep, settings=SETTINGS) as server:
-        url = server.url()
-        if migrate(url) == 0:
-            sql(url, FILL)
-            sql(url, CALLS)
-            sql(url, "VACUUM ANALYZE")
-        sql(url, FLEET)
-        app.database.point_at(url)
-        secret, _ = app.database.run(tokens.create("benchmark", "operate", "1h", shared=True))
-        with running(url, "-m", "andon", "web", "--port", 0) as web:
-            address = f"http://127.0.0.1:{web.stdout.readline().split()[-1].rstrip('.')}"
-            headers = {"Authorization": f"Bearer {secret}"}
-            with httpx.Client(base_url=address, headers=headers, trust_env=False) as client:
-                for name in options.cases or cases:
-                    cases[name](server, client)
-        app.close()
+        for name in options.cases or cases:
+            cases[name](server)
 
 
 if __name__ == "__main__":

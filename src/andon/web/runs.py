@@ -15,7 +15,8 @@ from andon.queue.job import JobState
 from andon.web.site import Visit
 
 MOST_JOBS = 500
-MOST_CALLS = 20_000
+# Each may be on a page of its own, which has to come from disk.
+MOST_CALLS = 10_000
 PAGE = 200
 DEEPEST_INDENT = 8
 
