@@ -48,6 +48,18 @@ def test_a_job_that_was_claimed_and_never_began_still_expires(app, url, sql, han
     assert (worker.claim_once(1), worker.claim(), job.state) == ([], [], "cancelled")
 
 
+def test_a_claim_that_never_began_is_no_attempt_and_is_given_back_only_once(app, hand):
+    job, worker = app.task(name="t")(lambda: None).enqueue(), hand()
+    [held] = worker.claim()
+    worker.report(held, "not_begun", serial=1)
+    assert (job.state, job.attempt, job.started_at) == ("queued", 0, None)
+    [held] = worker.claim()
+    worker.report(held, "not_begun", serial=1)
+    assert (job.state, job.attempt) == ("running", 1)
+    worker.report(held, "not_begun", serial=2)
+    assert (job.state, job.attempt) == ("queued", 0)
+
+
 def test_expiry_wakes_the_parent_and_passes_with_a_tests_time(app, inline):
     child = app.task(name="child", queue="nobody")(lambda: None)
 

@@ -74,7 +74,7 @@ def test_a_claim_that_is_on_its_way_when_the_drain_begins_is_given_back(start, p
     worker.signal()
 
     assert worker.wait() == 0
-    assert (job.state, job.attempt, pulses.count("job.start")) == ("queued", 1, 0)
+    assert (job.state, job.attempt, pulses.count("job.start")) == ("queued", 0, 0)
 
 
 def test_hooks_run_in_each_runner_around_its_jobs(worker):

@@ -16,8 +16,8 @@ class AttemptEnd(msgspec.Struct, omit_defaults=True, frozen=True):
     attempt: int
     # A job that is "released" goes back to the queue as it was, with its retries intact.
     # So does one that is "crashed", which then runs apart from other jobs.
-    # One that is "not_begun" can also still expire. One that is "unfit" goes back as if it had not
-    # been claimed, but only for other workers.
+    # One that is "not_begun" goes back as if it had not been claimed. So does one that is "unfit",
+    # but only for other workers.
     kind: Literal[
         "retry",
         "failed",
@@ -37,6 +37,8 @@ class AttemptEnd(msgspec.Struct, omit_defaults=True, frozen=True):
     scope: str | None = None
     waiting_for: str | None = None
     until: datetime | None = None
+    # A worker numbers its "not_begun" ends, so that none is stored twice.
+    serial: int | None = None
 
     @property
     def is_failure(self) -> bool:

@@ -1,5 +1,6 @@
 """The outcomes of attempts, kept until the database has them."""
 
+import itertools
 import logging
 from collections import Counter, defaultdict, deque
 
@@ -29,6 +30,7 @@ class OutcomeBuffer:
         self._outcomes: list[AttemptEnd] = []
         self._deferred: dict[int, tuple[JobBatch, AttemptEnd]] = {}
         self._offered = (0, 0)
+        self._serials = itertools.count(1)
         # A large batch that is being stored on a connection of its own.
         self._aside: list[Done] = []
         # Totals since the start: by queue, task and outcome, and by queue and task.
@@ -90,14 +92,18 @@ class OutcomeBuffer:
 
     def release(self, ids: list[int], attempt: int) -> None:
         """Jobs that never started go back as they were."""
-        self._outcomes += [AttemptEnd(id, attempt, "not_begun") for id in ids]
+        for id in ids:
+            self._outcomes.append(AttemptEnd(id, attempt, "not_begun", serial=next(self._serials)))
 
     def add(self, batch: JobBatch, end: AttemptEnd, *, cut_off: bool = False) -> None:
         """While cut off, no job may go back before it is known that no stop was missed."""
         if cut_off and end.error and end.kind != "stopped":
             self._deferred[end.id] = (batch, end)
             return
-        self._outcomes.append(end)
+        if end.kind == "not_begun":
+            self.release([end.id], end.attempt)
+        else:
+            self._outcomes.append(end)
         self._count(batch, LABELS.get(end.kind, end.kind), 1)
         if end.is_failure:
             name, text, level = failure_event(end)

@@ -66,7 +66,7 @@ BEGIN
 END $$;
 
 -- Undoes the claims of locked jobs, attempt and all. An attempt's number is what tells a zombie, so this is only
--- for jobs whose code cannot have begun, and which their worker will not give back for the same cause again.
+-- for jobs whose code cannot have begun, and only on a report that cannot undo their next claim too.
 CREATE OR REPLACE FUNCTION andon._unclaim(holder uuid, ids bigint[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF (SELECT jobs_budgeted FROM andon.settings) THEN
@@ -77,9 +77,26 @@ BEGIN
     WHERE id = ANY (ids);
 END $$;
 
+-- The serial of the last job that this worker gave back before this report. NULL if it gives none back.
+-- A report that was sent twice may arrive after the job has been claimed again, under the same attempt.
+CREATE OR REPLACE FUNCTION andon._last_given_back(holder uuid, reported andon._outcome[]) RETURNS bigint
+LANGUAGE plpgsql AS $$
+DECLARE
+    latest bigint := (SELECT max(serial) FROM unnest(reported));
+    before bigint;
+BEGIN
+    IF latest IS NOT NULL THEN
+        INSERT INTO andon.given_back AS known VALUES (holder, 0)
+        ON CONFLICT (executor) DO UPDATE SET serial = known.serial RETURNING serial INTO before;
+        UPDATE andon.given_back SET serial = latest WHERE executor = holder AND serial < latest;
+    END IF;
+    RETURN before;
+END $$;
+
 CREATE OR REPLACE FUNCTION andon._settle(holder uuid, reported andon._outcome[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
+    last_given_back bigint := andon._last_given_back(holder, reported);
     outcomes andon._outcome[] := ARRAY(
         SELECT ROW(
             report.id, report.attempt,
@@ -88,12 +105,12 @@ DECLARE
                  WHEN report.kind = 'stopped' AND EXISTS (SELECT FROM andon.requeues WHERE stop = report.stop)
                      THEN 'released'
                  ELSE report.kind END,
-            report.error, report.traceback, report.delay, report.stop, report.scope, report.waiting_for, report.until
+            report.error, report.traceback, report.delay, report.stop, report.scope, report.waiting_for, report.until, NULL
         )::andon._outcome
         FROM unnest(reported) AS report JOIN andon.jobs ON andon._is(jobs.id, report.id)
-        WHERE jobs.attempt = report.attempt AND jobs.executor = holder
+        WHERE jobs.attempt = report.attempt AND jobs.executor = holder AND (report.serial > last_given_back) IS NOT FALSE
         FOR UPDATE OF jobs);
-    unfit bigint[] := ARRAY(SELECT id FROM unnest(outcomes) WHERE kind = 'unfit');
+    unbegun bigint[] := ARRAY(SELECT id FROM unnest(outcomes) WHERE kind IN ('unfit', 'not_begun'));
     unplaced bigint[];
     queues text[];
 BEGIN
@@ -116,10 +133,10 @@ BEGIN
             -- A suspect that gets as far as a wait is cleared.
             crashes = CASE kind WHEN 'crashed' THEN least(crashes + 1, 1000) WHEN 'waiting' THEN 0 ELSE crashes END,
             waiting_for = outcome.waiting_for,
-            expires_at = CASE WHEN kind = 'not_begun' THEN expires_at END,
+            expires_at = NULL,
             executor = NULL
         FROM unnest(outcomes) AS outcome
-        WHERE andon._is(jobs.id, outcome.id) AND kind IN ('retry', 'released', 'not_begun', 'crashed', 'waiting', 'turned_away')
+        WHERE andon._is(jobs.id, outcome.id) AND kind IN ('retry', 'released', 'crashed', 'waiting', 'turned_away')
         RETURNING jobs.id, queue, stage, kind
     )
     SELECT array_agg(id) FILTER (WHERE stage = 'waiting' AND kind <> 'waiting'),
@@ -131,11 +148,11 @@ BEGIN
         array_agg(kind::andon.ending), array_agg(error), array_agg(stop))
     FROM unnest(outcomes) WHERE kind IN ('failed', 'stopped', 'cancelled') HAVING count(*) > 0;
 
-    IF unfit <> '{}' THEN
+    IF unbegun <> '{}' THEN
         UPDATE andon.jobs SET unfit_for = unfit_for || holder, why_unfit = outcome.error
         FROM unnest(outcomes) AS outcome WHERE andon._is(jobs.id, outcome.id) AND kind = 'unfit';
-        PERFORM andon._unclaim(holder, unfit);
-        PERFORM andon._place(unfit);
+        PERFORM andon._unclaim(holder, unbegun);
+        PERFORM andon._place(unbegun);
     END IF;
 END $$;
 SELECT andon._pin_plans('andon._settle(uuid, andon._outcome[])');
@@ -164,7 +181,7 @@ BEGIN
              WHEN failures < (worker.tasks -> task ->> 'retries')::integer THEN 'retry' ELSE 'failed' END,
         CASE WHEN stop.epoch IS NULL THEN 'its worker was lost'
              ELSE '"' || stop.scope || '" was stopped at epoch ' || stop.epoch END,
-        NULL, 0, stop.epoch, NULL, NULL, NULL)::andon._outcome)
+        NULL, 0, stop.epoch, NULL, NULL, NULL, NULL)::andon._outcome)
     INTO outcomes
     FROM andon.jobs LEFT JOIN LATERAL (
         SELECT stops.epoch, scope FROM andon.stops

@@ -278,6 +278,7 @@ BEGIN
     WHERE log.kind = 'stop' AND log.at < gone.renewed_at + interval '5 minutes'
     ON CONFLICT (stop, executor) DO UPDATE SET expired_at = excluded.expired_at
     WHERE known.stopped_at IS NULL AND known.expired_at IS NULL;
+    DELETE FROM andon.given_back WHERE executor NOT IN (SELECT id FROM andon.executors);
     DELETE FROM andon.seen_scopes WHERE scope = ANY (ARRAY(
         SELECT scope FROM andon.seen_scopes WHERE seen_at < least(cutoff, now() - interval '1 day') LIMIT 5000));
     PERFORM andon._tidy_calls(cutoff);

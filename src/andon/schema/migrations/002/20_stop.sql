@@ -12,3 +12,7 @@ UPDATE andon.stops SET known = NULL WHERE NOT known AND sealed_at IS NULL;
 -- A parameter of each is renamed or added, which cannot be done in place.
 DROP FUNCTION IF EXISTS andon._acknowledge(andon.executors, bigint, jsonb), andon.sign_off(uuid, jsonb),
     andon._append(text, text, text, text, bigint, uuid, bigint);
+
+-- A worker numbers the jobs that it gives back before they began. This is the last number stored.
+CREATE TABLE andon.given_back (executor uuid PRIMARY KEY, serial bigint NOT NULL);
+ALTER TYPE andon._outcome ADD ATTRIBUTE serial bigint;
