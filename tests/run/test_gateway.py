@@ -2,12 +2,14 @@
 
 import json
 import shutil
+import ssl
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
 import pytest
+import trustme
 
 from andon.dev.embedded.process import free_port
 from andon.run.gateway.exchange import MAX_BODY
@@ -110,6 +112,50 @@ def test_it_uses_the_proxy_and_the_login_that_the_program_would_have(gateway, ve
     asked = vendor.bill[0].asked
     assert asked.path == f"http://{upstream}/v1/chat/completions"
     assert httpx.Headers(asked.headers)["authorization"] == "Basic bWU6cHc="
+
+
+@pytest.fixture
+def authority(vendor, tmp_path):
+    """The vendor speaks HTTPS. This is the file of the authority that signed its certificate."""
+    issuer, accept = trustme.CA(), vendor.get_request
+    issuer.issue_cert("127.0.0.1").configure_cert(tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
+
+    def get_request():
+        connection, address = accept()
+        return tls.wrap_socket(connection, server_side=True), address
+
+    vendor.get_request, vendor.url = get_request, vendor.url.replace("http:", "https:")
+    issuer.cert_pem.write_to_path(path := tmp_path / "authority.pem")
+    return path
+
+
+@pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"])
+def test_it_meters_an_https_vendor_that_the_program_would_have_trusted(
+    gateway, vendor, authority, variable, app, admin_url
+):
+    wrong_name = vendor.url.replace("127.0.0.1", "localhost")
+    client = gateway(env={variable: authority, "ANTHROPIC_BASE_URL": wrong_name})
+    assert client.chat().json()["choices"][0]["message"]["content"] == vendor.bill[0].answer.text
+    assert client.chat(stream=True).read().endswith(b"[DONE]\n\n")
+    assert recorded(admin_url, 2) == [("finished", False, True)] * 2
+    assert app.usage("agent:aria").usd == vendor.usd
+
+    reply = client.post(f"{client.anthropic}/v1/messages", json={"model": "claude-haiku-4-5"})
+    assert (reply.status_code, len(vendor.requests)) == (502, 2)
+    assert "CERTIFICATE_VERIFY_FAILED" in reply.text
+    vendor.drop = lambda asked: "headers"
+    assert client.chat().status_code == 502
+    vendor.drop = lambda asked: "stream"
+    with pytest.raises(httpx.RemoteProtocolError):
+        client.chat(stream=True).read()
+    assert recorded(admin_url, 5)[2:] == [("failed", False, False)] + [("failed", True, True)] * 2
+    assert "Traceback" not in client.process.output
+
+
+def test_an_https_vendor_that_nobody_vouches_for_gets_no_key(gateway, vendor, authority):
+    reply = gateway().chat()
+    assert (reply.status_code, vendor.requests) == (502, [])
+    assert "CERTIFICATE_VERIFY_FAILED" in reply.text
 
 
 def test_what_cannot_be_metered_never_reaches_the_vendor(gateway, vendor):

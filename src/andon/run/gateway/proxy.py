@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hmac
 import json
+import ssl
 from collections.abc import Callable, Iterator, Sequence
 from urllib.parse import unquote
 
@@ -118,7 +119,7 @@ class Proxy:
                     await self._pass_on(exchange, upstream, body)
                 else:
                     await self._meter(exchange, upstream, wire, body)
-        except httpx.HTTPError as error:
+        except (httpx.HTTPError, ssl.SSLError) as error:
             # The text of other errors can quote a header.
             why = f": {error}" if isinstance(error, httpx.ConnectError) else ""
             text = f"the request to {upstream.route.host} failed with {type(error).__name__}{why}"

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import os
+import ssl
 from collections.abc import AsyncIterator
 from urllib.request import getproxies, proxy_bypass
 
@@ -97,7 +99,16 @@ class Upstream:
             ) from None
 
 
-_tls = functools.cache(httpx.create_ssl_context)
+@functools.cache
+def _tls() -> ssl.SSLContext:
+    """It trusts the authorities that the program's own client would have, such as a company's."""
+    context = httpx.create_ssl_context()
+    if not (os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")):
+        context.load_default_certs()
+    if extra := os.environ.get("NODE_EXTRA_CA_CERTS"):
+        with contextlib.suppress(OSError):  # Node, too, goes on without a file that it cannot use.
+            context.load_verify_locations(extra)
+    return context
 
 
 def reply_headers(response: httpx.Response, *, changed: bool = False) -> Headers:
