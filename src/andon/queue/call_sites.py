@@ -119,7 +119,7 @@ class Mismatches:
         self._given_away.setdefault((name, step.site), key)
         own = given_away or self._keys.get((name, step.position // ATTEMPT_SPAN, site))
         # Two steps that have both run, with the same result, may stand in for each other.
-        differs = own in self._stored and self._stored[own].result != step.result
+        differs = own is not None and self._stored[own].result != step.result
         return (given_away or key) if differs or (name, step.site) in self._run_anew else None
 
     @cached_property

@@ -17,8 +17,6 @@ from andon.queue.journal import CALLS, Attempt, Branch, Journal, all_enclosing, 
 from andon.queue.outage import surely
 from andon.stop.clock import clock
 
-__all__ = ["Unit", "enclosing", "wait"]
-
 
 class Owner(Attempt, Protocol):
     """The running job, as its steps see it."""

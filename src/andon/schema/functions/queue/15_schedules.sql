@@ -34,8 +34,7 @@ SELECT andon._expose('andon.save_schedule(text)', 'producer worker operator', pi
 
 -- When an executor started, or NULL if it is gone or cut off.
 CREATE OR REPLACE FUNCTION andon._live_since(executor uuid) RETURNS timestamptz LANGUAGE sql STABLE AS $$
-    SELECT started_at FROM andon.executors
-    WHERE id = executor AND expired_at IS NULL AND renewed_at > clock_timestamp() - make_interval(secs => lease)
+    SELECT started_at FROM andon.executors WHERE id = executor AND NOT andon._is_silent(executors)
 $$;
 
 -- A task has one schedule in code. While two releases run, it is that of the worker that started last.

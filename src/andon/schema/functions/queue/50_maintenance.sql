@@ -159,7 +159,7 @@ BEGIN
     RETURN (
         WITH live AS MATERIALIZED (
             SELECT executor, queues, tasks FROM andon.workers JOIN andon.executors ON id = executor
-            WHERE expired_at IS NULL AND renewed_at > clock_timestamp() - make_interval(secs => lease)
+            WHERE NOT andon._is_silent(executors)
         ), front AS (
             SELECT job.* FROM andon._ready_queues() AS name, LATERAL (
                 SELECT queue, task, scopes, unfit_for, why_unfit FROM andon.jobs
