@@ -37,13 +37,13 @@ class PgBouncer:
         self._directory = directory = Path(tempfile.mkdtemp(prefix="andon-pgbouncer-"))
         self.log = directory / "log"
         (directory / "users").write_text(f'"postgres" "{server.password}"\n')
-        with process.doorway(directory) as (home, descriptors):
+        with process.reachable(directory) as (home, descriptors):
             (directory / "ini").write_text(
                 SETTINGS.format(target=server.port, port=self.port, size=pool_size, home=home)
             )
             for path in (*directory.iterdir(), directory):
-                process.hand_over(path)
-            self._process = process.Kept(
+                process.give_to_server(path)
+            self._process = process.ServerProcess(
                 [PROGRAM, f"{home}/ini"], self.log, inherit=descriptors, scratch=directory
             )
         until(lambda: "process up" in self.log.read_text(), message=self.log.read_text)

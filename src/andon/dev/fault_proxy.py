@@ -1,4 +1,4 @@
-"""A network cable that can be pulled: a loopback proxy for the demo and for tests."""
+"""A loopback proxy that cuts, drops and delays connections, for the demo and for tests."""
 
 import asyncio
 import contextlib
@@ -30,15 +30,17 @@ class FaultProxy:
     def __init__(self, target: int) -> None:
         self.target = target
         self._delay = 0.0
-        self._whole = asyncio.Event()
-        self._whole.set()
+        self._connected = asyncio.Event()
+        self._connected.set()
         self._connections: set[asyncio.Task[None]] = set()
         self._listener = socket.create_server((HOST, 0), backlog=512)
         self._listener.setblocking(False)
         self.port: int = self._listener.getsockname()[1]
         self._loop = asyncio.SelectorEventLoop()
         self._loop.add_reader(self._listener, self._accept)
-        self._thread = threading.Thread(target=self._loop.run_forever, name="link", daemon=True)
+        self._thread = threading.Thread(
+            target=self._loop.run_forever, name="fault-proxy", daemon=True
+        )
         self._thread.start()
 
     def __enter__(self) -> Self:
@@ -52,11 +54,11 @@ class FaultProxy:
 
     def cut(self) -> None:
         """Pass nothing, not even a close. Both ends think they are connected; new ones hang."""
-        self._call(self._set_whole(False))
+        self._call(self._set_connected(False))
 
     def heal(self) -> None:
         """End a cut. What was sent meanwhile arrives late, as TCP would have it."""
-        self._call(self._set_whole(True))
+        self._call(self._set_connected(True))
 
     def drop(self) -> None:
         """Reset every connection at both ends. What a cut or delay was holding is lost."""
@@ -78,11 +80,11 @@ class FaultProxy:
     def _call(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
-    async def _set_whole(self, whole: bool) -> None:
-        if whole:
-            self._whole.set()
+    async def _set_connected(self, connected: bool) -> None:
+        if connected:
+            self._connected.set()
         else:
-            self._whole.clear()
+            self._connected.clear()
 
     async def _drop(self) -> None:
         for connection in self._connections:
@@ -103,7 +105,7 @@ class FaultProxy:
                 for end in (client, server):
                     end.setblocking(False)
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                await self._passable()
+                await self._wait_until_connected()
                 await self._loop.sock_connect(server, (HOST, self.target))
                 async with asyncio.TaskGroup() as group:
                     for source, sink in ((client, server), (server, client)):
@@ -130,8 +132,8 @@ class FaultProxy:
         while True:
             due, data = await in_flight.get()
             await asyncio.sleep(due - time.monotonic())
-            await self._passable()
-            # An end that has gone may have left last words for the other direction to carry.
+            await self._wait_until_connected()
+            # If this end has closed, the other direction may still have its data to deliver.
             with contextlib.suppress(OSError):
                 if data:
                     await self._loop.sock_sendall(sink, data)
@@ -140,6 +142,6 @@ class FaultProxy:
             if not data:
                 return
 
-    async def _passable(self) -> None:
-        while not self._whole.is_set():
-            await self._whole.wait()
+    async def _wait_until_connected(self) -> None:
+        while not self._connected.is_set():
+            await self._connected.wait()

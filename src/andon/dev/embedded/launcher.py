@@ -22,27 +22,27 @@ def die_with_launcher() -> None:
 
 
 def main() -> int:
-    order = json.loads(sys.argv[1])
+    spec = json.loads(sys.argv[1])
     # A service manager signals every process at once. The owner decides when the program ends.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
     program = subprocess.Popen(
-        order["argv"], stdin=subprocess.DEVNULL, preexec_fn=die_with_launcher, **order["options"]
+        spec["argv"], stdin=subprocess.DEVNULL, preexec_fn=die_with_launcher, **spec["options"]
     )
-    patience = 0.2
+    poll_seconds = 0.2
     # A forked child of the owner keeps the pipe open, so end of file alone would not do.
-    while os.getppid() == order["owner"]:
+    while os.getppid() == spec["owner"]:
         if program.poll() is not None:
             return program.returncode
-        if select.select([0], [], [], patience)[0]:
+        if select.select([0], [], [], poll_seconds)[0]:
             if not (request := os.read(0, 1)):
                 break
             program.send_signal(request[0])
-            patience = 0.005
+            poll_seconds = 0.005
     program.send_signal(signal.SIGQUIT)
     program.wait()
-    if order["scratch"]:
-        shutil.rmtree(order["scratch"], ignore_errors=True)
+    if spec["scratch"]:
+        shutil.rmtree(spec["scratch"], ignore_errors=True)
     return 0
 
 

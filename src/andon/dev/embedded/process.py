@@ -19,7 +19,7 @@ PORTS = range(20_000, 32_000)
 SHUTDOWN_SECONDS = 30
 
 
-def account() -> dict[str, Any]:
+def server_account() -> dict[str, Any]:
     """Arguments for `subprocess` that give up root, as PostgreSQL demands."""
     if os.geteuid() != 0:
         return {}
@@ -30,8 +30,8 @@ def account() -> dict[str, Any]:
     return {"user": entry.pw_uid, "group": entry.pw_gid, "extra_groups": []}
 
 
-def hand_over(path: Path) -> None:
-    if owner := account():
+def give_to_server(path: Path) -> None:
+    if owner := server_account():
         os.chown(path, owner["user"], owner["group"], follow_symlinks=False)
 
 
@@ -42,13 +42,13 @@ def environment() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def doorway(directory: Path) -> Iterator[tuple[str, list[int]]]:
+def reachable(directory: Path) -> Iterator[tuple[str, list[int]]]:
     """A path by which a program reaches `directory`, and the descriptors that it must inherit.
 
     Root's home is closed to the account that runs the server. An open descriptor leads past the
     directories above, so that their permissions can stay as they are.
     """
-    if not account() or sys.platform != "linux":
+    if not server_account() or sys.platform != "linux":
         yield str(directory), []
         return
     descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
@@ -71,7 +71,7 @@ def free_port() -> int:
     return next(filter(is_free, random.SystemRandom().sample(PORTS, 200)))
 
 
-class Kept:
+class ServerProcess:
     """A program under a launcher, which sends it SIGQUIT and removes `scratch` if we die.
 
     The program inherits the descriptors in `inherit`. Those in `hold` stay open until it ends.
@@ -86,16 +86,16 @@ class Kept:
         hold: Sequence[int] = (),
         scratch: Path | None = None,
     ) -> None:
-        order = {
+        spec = {
             "argv": argv,
-            "options": {**account(), "pass_fds": inherit, "env": environment(), "cwd": "/"},
+            "options": {**server_account(), "pass_fds": inherit, "env": environment(), "cwd": "/"},
             "owner": os.getpid(),
             "scratch": scratch and str(scratch),
         }
         launcher = Path(__file__).with_name("launcher.py")
-        with open(log, "wb", opener=private) as output:
+        with open(log, "wb", opener=open_private) as output:
             self._launcher = subprocess.Popen(
-                [sys.executable, "-I", "-S", launcher, json.dumps(order)],
+                [sys.executable, "-I", "-S", launcher, json.dumps(spec)],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=output,
@@ -120,6 +120,6 @@ class Kept:
                     return
 
 
-def private(path: str, flags: int) -> int:
+def open_private(path: str, flags: int) -> int:
     """An opener for files that only their owner may read."""
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import platformdirs
 
-from andon.dev.embedded.process import account, environment
+from andon.dev.embedded.process import environment, server_account
 from andon.errors import AndonError, UsageError
 
 MAJORS = range(14, 19)
@@ -56,7 +56,7 @@ def major_of(directory: Path) -> int | None:
             stderr=subprocess.DEVNULL,
             env=environment(),
             cwd="/",
-            **account(),
+            **server_account(),
         )
     except (OSError, subprocess.CalledProcessError):
         return None
@@ -68,7 +68,7 @@ def cache() -> Path:
     """Root uses the system's cache: the server's account cannot run programs in root's home."""
     return (
         platformdirs.site_cache_path("andon")
-        if account()
+        if server_account()
         else platformdirs.user_cache_path("andon")
     )
 

@@ -54,7 +54,7 @@ class Server:
         # Only this part belongs to the account that runs the server.
         self._home = self.directory / "postgresql"
         self._data = self._home / "data"
-        self._process: process.Kept | None = None
+        self._process: process.ServerProcess | None = None
         self._had_started = False
 
     def __enter__(self) -> Self:
@@ -82,7 +82,7 @@ class Server:
         self.stop()
         with self._locked() as lock:
             self.bin = programs.locate(self._wanted_major())
-            self._recall()
+            self._choose_port_and_password()
             if not self._data.exists():
                 self._create()
             # Another program can take a port between our look at it and the server's bind.
@@ -90,7 +90,7 @@ class Server:
                 if self._had_started or process.is_free(self.port):
                     log = self.log.read_text(errors="replace")[-2000:]
                     raise AndonError(f"PostgreSQL did not start. Its log ends:\n{log}")
-                self._recall()
+                self._choose_port_and_password()
         return self
 
     def stop(self, *, crash: bool = False) -> None:
@@ -110,7 +110,7 @@ class Server:
         """The launcher inherits the lock, so it lasts exactly as long as the server."""
         try:
             self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock = process.private(str(self.directory / "lock"), os.O_CREAT | os.O_RDWR)
+            lock = process.open_private(str(self.directory / "lock"), os.O_CREAT | os.O_RDWR)
         except OSError as error:
             raise UsageError(
                 f"cannot keep a database in {self.directory}: {error.strerror}"
@@ -140,8 +140,8 @@ class Server:
             )
         return existing
 
-    def _recall(self) -> None:
-        """Settle the password and port, and write them down for the next run."""
+    def _choose_port_and_password(self) -> None:
+        """Those of the last run are kept if they can be, and are written down for the next."""
         path = self.directory / "server.json"
         saved = json.loads(path.read_text()) if path.exists() else {}
         if self._data.exists() and not saved:
@@ -151,7 +151,7 @@ class Server:
             saved["port"] = process.free_port()
         self.port = saved["port"]
         draft = path.with_suffix(".new")
-        with open(draft, "w", opener=process.private) as file:
+        with open(draft, "w", opener=process.open_private) as file:
             json.dump({"port": self.port, "password": self.password}, file)
             file.flush()
             os.fsync(file.fileno())
@@ -162,11 +162,11 @@ class Server:
         shutil.rmtree(self._home, ignore_errors=True)
         self._home.mkdir(mode=0o700)
         password = self._home / "password"
-        with open(password, "x", opener=process.private) as file:
+        with open(password, "x", opener=process.open_private) as file:
             file.write(self.password)
-        process.hand_over(password)
-        process.hand_over(self._home)
-        with process.doorway(self._home) as (home, descriptors):
+        process.give_to_server(password)
+        process.give_to_server(self._home)
+        with process.reachable(self._home) as (home, descriptors):
             done = subprocess.run(
                 self._creation_command(f"{home}/new", f"{home}/password"),
                 stdin=subprocess.DEVNULL,
@@ -175,7 +175,7 @@ class Server:
                 env=process.environment() | {"PGPASSWORD": self.password},
                 cwd="/",
                 pass_fds=descriptors,
-                **process.account(),
+                **process.server_account(),
             )
         password.unlink()
         if done.returncode != 0:
@@ -203,8 +203,8 @@ class Server:
             "unix_socket_directories": "",
         }
         stale = self._pid_file()
-        with process.doorway(self._home) as (home, descriptors):
-            self._process = process.Kept(
+        with process.reachable(self._home) as (home, descriptors):
+            self._process = process.ServerProcess(
                 [str(self.bin / "postgres"), "-D", f"{home}/data"]
                 + [f"--{name}={value}" for name, value in settings.items()],
                 self.log,

@@ -27,8 +27,6 @@ CREATE INDEX chain_jobs_by_chain ON andon.chain_jobs (chain);
 ALTER TABLE andon.stops ADD part_of bigint;
 CREATE INDEX stops_by_whole ON andon.stops (part_of) WHERE part_of IS NOT NULL;
 
-CREATE INDEX actions_by_job ON andon.actions (job) WHERE job IS NOT NULL;
-
 -- Version 1 took a retention so long that no time could be that far back.
 UPDATE andon.settings SET retention = '1000 years' WHERE retention > '1000 years';
 -- And a time to run at that Python could not read back.

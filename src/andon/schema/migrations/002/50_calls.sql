@@ -7,7 +7,6 @@ ALTER TABLE andon.actions RENAME TO calls;
 ALTER TABLE andon.calls RENAME CONSTRAINT actions_pkey TO calls_pkey;
 ALTER TABLE andon.calls RENAME CONSTRAINT actions_outcome_check TO calls_outcome_check;
 ALTER INDEX andon.actions_by_start RENAME TO calls_by_start;
-DROP INDEX andon.actions_by_job;
 ALTER TABLE andon.calls
     -- 'model', 'tool', or 'spend' for a row that is no call and has only `spent`: a cost from outside any
     -- call, a call that was never sent, or one that another has replaced.
