@@ -123,6 +123,17 @@ def test_no_such_app(refused, url):
     refused(["worker tasks:ap"], url, 2, "Try tasks:app")
 
 
+def test_names_that_are_joined_by_commas(refused, url):
+    commands = [
+        "run --scope {} touch started",
+        "worker tasks:app --scope {}",
+        "enqueue t --scope {}",
+    ]
+    joined = [command.format("zone:a,agent:b") for command in commands]
+    refused(joined, url, 2, "--scope zone:a --scope agent:b")
+    refused(["worker tasks:app --queue default,mail"], url, 2, "--queue default --queue mail")
+
+
 def test_a_task_that_fails_at_import(refused, url, tmp_path):
     (tmp_path / "broken.py").write_text(f"import andon\nandon.App({url!r}).tsak\n")
     refused(["worker broken:app"], url, 1, "broken.py, line 2")

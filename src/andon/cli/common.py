@@ -1,5 +1,6 @@
 """What every subcommand shares: options, output and exit codes."""
 
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Annotated, NoReturn
@@ -18,6 +19,17 @@ Db = Annotated[
     typer.Option("--db", metavar="URL", help="The database. Default: ANDON_DATABASE_URL."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def repeated(option: str, values: list[str] | None) -> list[str]:
+    """The values of an option that is repeated. Commas would join several into one wrong name."""
+    # A scope's own name may hold a comma, so only one before another KIND: is taken for a list.
+    separator = r",(?=\s*[\w-]+:)" if option == "--scope" else ","
+    for value in values or ():
+        if len(parts := re.split(separator, value)) > 1:
+            apart = " ".join(f"{option} {part.strip()}" for part in parts)
+            raise UsageError(f"{option} takes one name. For several, repeat it: {apart}")
+    return values or []
 
 
 def say(text: str = "") -> None:

@@ -67,7 +67,7 @@ def enqueue(
             "priority": priority,
             "queue": queue,
             "unique": unique,
-            "scopes": scope,
+            "scopes": common.repeated("--scope", scope) or None,
             "expires": expires,
             "timeout": timeout,
         }

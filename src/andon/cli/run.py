@@ -45,7 +45,7 @@ def run(
     log.configure(level=logging.WARNING)
     # The stream is the program's. A failed renewal is worth a line only once it costs the grant.
     log.logger.addFilter(lambda record: getattr(record, "event", "") != "renewal_failed")
-    identity = Identity.here("run", name, scopes.scopes(scope or ()), lease)
+    identity = Identity.here("run", name, scopes.scopes(common.repeated("--scope", scope)), lease)
     usd = None if budget is None else dollars(budget, "--budget")
     launch = Launch(resolve(db), identity, command, _say, meter=meter, budget=usd)
     raise typer.Exit(launch.run(wait, http))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from andon.cli.common import Db
+from andon.cli.common import Db, repeated
 from andon.db.durations import seconds
 from andon.errors import UsageError
 from andon.observe import log
@@ -76,10 +76,10 @@ def worker(
     settings = Settings(
         reference=app,
         url=db,
-        queues=[queue_name(each) for each in queue or ()],
+        queues=[queue_name(each) for each in repeated("--queue", queue)],
         concurrency=whole_number(concurrency, "--concurrency", 1, 100_000),
         processes=whole_number(processes, "--processes", 1, 1000),
-        scopes=scopes.scopes(scope or ()),
+        scopes=scopes.scopes(repeated("--scope", scope)),
         name=name,
         lease=None if lease is None else lease_seconds(lease),
         drain=seconds(drain, "--drain"),
