@@ -22,6 +22,8 @@ pool_mode = transaction
 server_round_robin = 1
 default_pool_size = {size}
 max_client_conn = 500
+; By default it turns clients away for 15 s after a restart, and `andon run` waits 10 s to start.
+server_login_retry = 1
 auth_type = scram-sha-256
 auth_file = {home}/users
 auth_user = postgres
