@@ -156,3 +156,136 @@ def test_a_job_with_an_ended_jobs_id_gets_none_of_its_results(app, url, sql, inl
     assert seen == ["for the old job"]
     assert "andon migrate" in sql(url, "SELECT error FROM andon.errors")[0][0]
     assert job.id == 1
+
+
+def _in_a_for_loop(save):
+    ids = []
+    for item in "abc":
+        ids.append(save(item))
+    return ids
+
+
+def _in_a_loop_of_retries(save):
+    items, ids = list("abc"), []
+    while True:
+        try:
+            raise KeyError(items.pop(0))
+        except KeyError as error:
+            ids.append(save(error.args[0]))
+        except IndexError:
+            return ids
+
+
+def _by_the_same_words(save):
+    item = "a"
+    first = save(item)
+    item = "b"
+    second = save(item)
+    item = "c"
+    return [first, second, save(item)]
+
+
+def _in_tasks(save):
+    async def branch(item):
+        return save(item)
+
+    async def main():
+        current_job().step("plan", str)
+        return await asyncio.gather(*map(branch, "abc"))
+
+    return asyncio.run(main())
+
+
+@pytest.mark.parametrize(("is_task", "present"), [(False, ""), (True, "b")])
+@pytest.mark.parametrize(
+    "each",
+    [
+        _in_a_for_loop,
+        _in_a_loop_of_retries,
+        _by_the_same_words,
+        _in_tasks,
+        lambda save: [save(item) for item in "abc"],
+        lambda save: list(map(save, "abc")),
+        lambda save: [save("a"), save("b"), save("c")],
+    ],
+)
+def test_a_replay_may_take_the_other_side_of_an_if(app, inline, each, is_task, present):
+    rows, failures = set(present), [OSError()]
+
+    def insert(item):
+        if item == "c" and failures:
+            raise failures.pop()
+        rows.add(item)
+        return item
+
+    def save(item):
+        if item in rows:
+            return current_job().step("save", str, item)
+        return current_job().step("save", insert, item)
+
+    helper = app.task(save) if is_task else save
+
+    @app.task(backoff=0)
+    def task():
+        return each(helper)
+
+    job = task.enqueue()
+    inline.run(ahead="1h")
+    assert job.result(0) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_an_await_is_no_loop_but_may_be_in_one(app, inline, in_a_loop):
+    async def save(item):
+        with contextlib.suppress(KeyError):
+            await asyncio.sleep(0)
+        if current_job().attempt == 1 and item == "a":
+            return await current_job().astep("save", str.lower, item)
+        return await current_job().astep("save", str, item)
+
+    @app.task
+    async def task():
+        results = []
+        if in_a_loop:
+            for item in "ab":
+                results.append(await save(item))
+        else:
+            if current_job().attempt > 1:
+                await save("new")
+            await save("old")
+        await current_job().asleep("1h")
+        return results
+
+    job = task.enqueue()
+    inline.run(ahead="2h")
+    if in_a_loop:
+        assert job.result(0) == ["a", "b"]
+    else:
+        assert "belongs to another step of that name" in job.error
+
+
+def test_tasks_that_share_a_list_of_items_may_divide_it_anew(app, inline):
+    @app.task
+    async def task():
+        job, items, results = current_job(), list("abcde"), {}
+        last_has_begun = asyncio.Event()
+
+        async def fetch(item):
+            if item == "a":
+                await last_has_begun.wait()
+            elif item == "e":
+                last_has_begun.set()
+            return item
+
+        async def work():
+            while items:
+                item = items.pop(0)
+                results[item] = await job.astep("fetch", fetch, item)
+
+        await asyncio.gather(work(), work())
+        await job.asleep("1h")
+        return results
+
+    job = task.enqueue()
+    inline.run(ahead="2h")
+    assert job.result(0) == {item: item for item in "abcde"}

@@ -1,59 +1,114 @@
 """Where in a job's code a step is called, to tell apart steps that have the same name."""
 
+import asyncio
 import dis
 import re
 import sys
+import threading
 import zlib
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from functools import cached_property
 from types import CodeType, FrameType
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from andon.errors import GiveUp
 from andon.queue.positions import ATTEMPT_SPAN
 
 _NAMING = frozenset(dis.hasconst + dis.hasname + dis.haslocal + dis.hasfree)
+_JUMPS = frozenset(dis.hasjrel)
+_NEVER_TO_THE_NEXT = (
+    "JUMP_FORWARD",
+    "JUMP_BACKWARD",
+    "RETURN_VALUE",
+    "RETURN_CONST",
+    "RAISE",
+    "RERAISE",
+)
 _COUNT = re.compile(r" #\d+$")
 MAX_CALLS_KEPT = 10_000
-# The modules that are at the bottom of the stack in a task or a thread that a job has started.
+# The modules that are at the bottom of the stack in a handler or a step.
+_RUNNERS = ("andon.worker.", "andon.testing.", "andon.queue.current")
+# And in a task or a thread that a job has started.
 _STARTERS = ("asyncio.events", "threading")
-_first_step: ContextVar[str | None] = ContextVar("andon_first_step", default=None)
+# The key of the first step of a task or thread. Those that it starts inherit it, so it says whose.
+_first_step: ContextVar[tuple[object, str]] = ContextVar("andon_first_step", default=(None, ""))
 
-# By the id of a code object, which is kept alive here, and the offset of a call in it.
-_calls: dict[tuple[int, int], tuple[CodeType, bytes]] = {}
+
+class _Call(NamedTuple):
+    # Kept alive, as its id is in the key of `_calls`.
+    code: CodeType
+    words: bytes
+    may_recur: bool
+
+
+# By the id of a code object, and the offset of a call in it.
+_calls: dict[tuple[int, int], _Call] = {}
 
 
 def call_site(package: str, key: str) -> int:
-    """A checksum of the calls in `package` that led to the calling method, or 0 if there are none.
+    """A checksum of the calls in `package` that led to the calling method, or 0 if unknown.
 
-    It goes by what each call says and not by its line, so edits elsewhere leave it alone. Parallel
-    branches run the same code, so each adds the `key` of its first step to its later ones.
+    It goes by what each call says and not by its line, so edits elsewhere leave it alone. The calls
+    inside a loop are not told apart, as each turn may rightly take another side of an `if` on a
+    replay. Parallel branches run the same code, so each adds the `key` of its first step.
     """
     frame: FrameType | None = sys._getframe(2)
-    checksum = 0
+    checksum, in_a_loop = 0, False
     while frame and (module := frame.f_globals.get("__name__", "")) not in _STARTERS:
-        if (root := module.partition(".")[0]) == "andon":
+        if module.startswith(_RUNNERS):
             return checksum >> 1  # It must fit a signed integer.
-        if root == package:
-            place = (id(frame.f_code), frame.f_lasti)
-            checksum = zlib.crc32((_calls.get(place) or _read(frame))[1], checksum)
+        call = _calls.get((id(frame.f_code), frame.f_lasti)) or _read(frame)
+        if call.may_recur:
+            checksum, in_a_loop = zlib.crc32(call.code.co_name.encode()), True
+        elif module.partition(".")[0] == package:
+            checksum = zlib.crc32(call.words, checksum)
         frame = frame.f_back
-    if first := _first_step.get():
-        return zlib.crc32(first.encode(), checksum) >> 1
-    _first_step.set(key)
-    return checksum >> 1
+    if in_a_loop:
+        return 0  # Branches may share out the items anew.
+    loop = asyncio._get_running_loop()
+    branch = (loop and asyncio.current_task()) or threading.current_thread()
+    owner, first = _first_step.get()
+    if owner is not branch:
+        _first_step.set((branch, first := key))
+    return zlib.crc32(first.encode(), checksum) >> 1
 
 
-def _read(frame: FrameType) -> tuple[CodeType, bytes]:
-    code, offset = frame.f_code, frame.f_lasti
+def _read(frame: FrameType) -> _Call:
+    code = frame.f_code
     instructions = list(dis.get_instructions(code))
-    start, end = _span([each for each in instructions if each.offset <= offset][-1])
+    here = [each for each in instructions if each.offset <= frame.f_lasti][-1]
+    start, end = _span(here)
     inside = [each for each in instructions if start <= _span(each)[0] and _span(each)[1] <= end]
+    words, all_words = (ascii(list(_words(each)))[1:-1] for each in (inside, instructions))
+    may_recur = (
+        all_words.count(words) > 1 or "'map'" in words or _is_in_a_loop(code, instructions, here)
+    )
     if len(_calls) > MAX_CALLS_KEPT:
         _calls.clear()
-    call = _calls[id(code), offset] = code, ascii(list(_words(inside))).encode()
+    call = _calls[id(code), frame.f_lasti] = _Call(code, words.encode(), may_recur)
     return call
+
+
+def _is_in_a_loop(
+    code: CodeType, instructions: list[dis.Instruction], here: dis.Instruction
+) -> bool:
+    """Whether any path leads from an instruction back to it, but for that of one `await`."""
+    handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    after_await = {each.offset: each.argval for each in instructions if each.opname == "SEND"}
+    exits: dict[int, list[int]] = {}
+    for each, following in zip(instructions, [*instructions[1:], None], strict=True):
+        exits[each.offset] = targets = [
+            h.target for h in handlers if h.start <= each.offset < h.end
+        ]
+        if each.opcode in _JUMPS:
+            targets.append(after_await.get(each.argval, each.argval))
+        if following and not each.opname.startswith(_NEVER_TO_THE_NEXT):
+            targets.append(following.offset)
+    reached = [*exits.pop(here.offset)]
+    for offset in reached:
+        reached += exits.pop(offset, ())
+    return here.offset in reached
 
 
 def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -67,6 +122,8 @@ def _words(instructions: list[dis.Instruction]) -> Iterator[object]:
             yield from _words(list(dis.get_instructions(each.argval)))
         elif isinstance(each.argval, frozenset):
             continue  # Its order differs from process to process.
+        elif each.opcode in dis.haslocal and isinstance(each.argval, tuple):
+            yield from each.argval  # Since Python 3.13, neighbours may share an instruction.
         elif each.opcode in _NAMING or each.opname == "LOAD_SMALL_INT":
             yield each.argval
 
