@@ -60,6 +60,25 @@ def test_a_claim_that_never_began_is_no_attempt_and_is_given_back_only_once(app,
     assert (job.state, job.attempt) == ("queued", 0)
 
 
+@pytest.mark.parametrize("trace", ["step", "child", "event"])
+def test_an_attempt_that_stored_anything_is_never_given_back(app, url, sql, hand, trace):
+    """A worker gives back a job that it does not know of, but a failover may have lost its end."""
+    job, worker = app.task(name="t")(lambda: None).enqueue(), hand()
+    [held] = worker.claim()
+    stored = {
+        "step": "steps (job, name, kind, result) VALUES (%s, 'pay', 'step', '1')",
+        "child": "enqueues VALUES (%s, 1, 99, 1, 0, true, '', 'digest')",
+        "event": "events VALUES (%s, 1, 1, 1, '1')",
+    }
+    sql(url, f"INSERT INTO andon.{stored[trace] % job.id}")
+    worker.report(held, "not_begun", serial=1)
+    # A first attempt would not look for what is stored.
+    [held] = worker.claim()
+    assert held.attempt == 2
+    worker.report(held, "not_begun", serial=2)
+    assert (job.state, job.attempt) == ("queued", 1)
+
+
 def test_expiry_wakes_the_parent_and_passes_with_a_tests_time(app, inline):
     child = app.task(name="child", queue="nobody")(lambda: None)
 

@@ -93,6 +93,16 @@ BEGIN
     RETURN before;
 END $$;
 
+-- Whether a job's current attempt has stored anything. A worker gives back each job that it does not know of,
+-- and that includes one that it ran, if a failover has lost the end.
+CREATE OR REPLACE FUNCTION andon._has_stored(job_id bigint, its_attempt integer, started_at timestamptz) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM andon.steps WHERE job = job_id AND at >= started_at)
+        OR EXISTS (SELECT FROM andon.enqueues WHERE job = job_id AND attempt = its_attempt)
+        OR EXISTS (SELECT FROM andon.events WHERE job = job_id AND attempt = its_attempt);
+END $$;
+
 CREATE OR REPLACE FUNCTION andon._settle(holder uuid, reported andon._outcome[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
@@ -102,6 +112,7 @@ DECLARE
             report.id, report.attempt,
             CASE WHEN jobs.cancelled THEN 'cancelled'
                  WHEN report.kind = 'waiting' AND jobs.woken THEN 'released'
+                 WHEN report.kind = 'not_begun' AND andon._has_stored(jobs.id, jobs.attempt, jobs.started_at) THEN 'released'
                  WHEN report.kind = 'stopped' AND EXISTS (SELECT FROM andon.requeues WHERE stop = report.stop)
                      THEN 'released'
                  ELSE report.kind END,
