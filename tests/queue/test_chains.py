@@ -1,5 +1,8 @@
 """A stop of any scope that a chain has inherited reaches it, even of one that it has dropped."""
 
+import json
+import uuid
+
 import psycopg
 import pytest
 
@@ -75,6 +78,42 @@ def test_a_scope_cannot_be_dropped_behind_a_stops_back(app, url, sql):
         sql(url, "SELECT andon.record_dropped_scopes(1, 0, '{page:2}')")
         with pytest.raises(psycopg.errors.SerializationFailure):
             conn.execute("SELECT andon.stop('page:2')")
+
+
+@pytest.mark.parametrize("remembered", [["page:1"], ["chain-of-job:1", "page:1"]])
+def test_a_recovered_stop_has_its_parts(app, url, sql, remembered):
+    """The chain may have dropped the scope while the stop was lost."""
+    sql(url, "SELECT andon.record_dropped_scopes(1, 0, '{page:1}')")
+    lost = [
+        {"epoch": epoch, "id": str(uuid.uuid4()), "scope": scope}
+        for epoch, scope in enumerate(remembered, 5)
+    ]
+    memory = json.dumps({"epoch": 9, "head": str(uuid.uuid4()), "stops": lost})
+    sql(url, f"SELECT andon.recover('{memory}', 'test')")
+    stops = {stop.scope: stop.epoch for stop in app.status().stops}
+    assert stops.keys() == {"page:1", "chain-of-job:1"}
+    assert sql(url, "SELECT min(epoch) FROM andon.stops") == [(10,)]
+    app.resume("page:1", stops["page:1"])
+    assert app.status().stops == []
+
+
+def test_a_worker_that_vanished_with_a_link_running_stays_expired(app, url, sql):
+    def renew(serial, **report):
+        report |= {"identity": identity, "serial": serial, "state": "working", "running": 1}
+        sql(url, f"SELECT andon.record_renewal('{json.dumps(report | {'cause': '', 'fix': ''})}')")
+
+    identity = {"id": str(uuid.uuid4()), "name": "w", "kind": "worker", "host": "h", "pid": 1}
+    identity |= {"scopes": [], "lease": 5, "schema_version": 2}
+    renew(1)
+    sql(url, "SELECT andon.record_dropped_scopes(1, 0, '{page:1}'), andon.stop('page:1')")
+    [(head,)] = sql(url, "SELECT id::text FROM andon.head")
+    renew(2, epoch=2, head=head, progress=[{"epoch": 1, "work": [{"pid": 1, "what": "a link"}]}])
+    sql(url, "UPDATE andon.executors SET expired_at = now()")
+    assert [each.outcome for each in app.receipt(2, timeout=0).executors] == ["expired"]
+    # Just over 5 minutes ago, but under 5 minutes before the stop.
+    sql(url, "UPDATE andon.executors SET renewed_at = now() - interval '5 minutes'")
+    sql(url, "SELECT andon.tidy()")
+    assert [each.outcome for each in app.receipt(2, timeout=0).executors] == ["expired"]
 
 
 def test_dropped_scopes_are_kept_as_long_as_any_job_of_the_chain(app, url, sql, inline, crawl):

@@ -47,20 +47,22 @@ SELECT andon._expose('andon.record_dropped_scopes(bigint, bigint, text[])', 'wor
 
 -- Stops the chains that have dropped a scope, for the stop of it that takes the next epoch after theirs.
 -- An executor that has heard of that stop has then heard of these. The caller holds the head's lock.
-CREATE OR REPLACE FUNCTION andon._stop_chains(dropped text, who text) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION andon._stop_chains(dropped text, who text, above bigint DEFAULT 0) RETURNS void
+LANGUAGE plpgsql AS $$
 DECLARE
     stand_ins text[] := ARRAY(SELECT andon._chain_scope(chain) FROM andon.dropped_scopes WHERE scope = dropped COLLATE "C");
-    whole bigint := (SELECT epoch FROM andon.head) + cardinality(stand_ins) + 1;
+    whole bigint := (SELECT greatest(epoch, above) FROM andon.head) + cardinality(stand_ins) + 1;
     stand_in text;
 BEGIN
     FOREACH stand_in IN ARRAY stand_ins LOOP
         INSERT INTO andon.stops (epoch, id, scope, known, part_of)
-        VALUES (andon._append('stop', stand_in, who, 'it inherited "' || dropped || '", so it is part of stop ' || whole),
+        VALUES (andon._append('stop', stand_in, who, 'it inherited "' || dropped || '", so it is part of stop ' || whole,
+                    above => above),
                 gen_random_uuid(), stand_in, true, whole)
         RETURNING scope INTO STRICT stand_in;
     END LOOP;
 END $$;
-SELECT andon._pin_plans('andon._stop_chains(text, text)');
+SELECT andon._pin_plans('andon._stop_chains(text, text, bigint)');
 
 -- The epochs of a stop and of its parts.
 CREATE OR REPLACE FUNCTION andon._with_parts(at_epoch bigint) RETURNS bigint[] LANGUAGE plpgsql STABLE AS $$

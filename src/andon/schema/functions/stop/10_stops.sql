@@ -190,9 +190,15 @@ BEGIN
             WHERE NOT EXISTS (SELECT FROM andon.stops WHERE stops.id = stop.id) ORDER BY epoch
         LOOP
             lost.scope := andon._scope(lost.scope);
+            PERFORM andon._stop_chains(lost.scope, who, highest);
             lost.epoch := andon._append('stop', lost.scope, who,
                 'recovered: the database lost stop ' || lost.epoch, above => highest);
             INSERT INTO andon.stops (epoch, id, scope) VALUES (lost.epoch, lost.id, lost.scope);
+            -- An executor remembers a stop's parts as stops like any other, just before it.
+            UPDATE andon.stops SET part_of = lost.epoch WHERE part_of IS NULL AND epoch IN (
+                SELECT max(earlier.epoch) FROM andon.stops AS part
+                JOIN jsonb_to_recordset(found_again) AS earlier (epoch bigint, scope text) USING (scope)
+                WHERE part.part_of = lost.epoch GROUP BY scope);
             found_again := found_again || to_jsonb(lost);
         END LOOP;
         mended := andon._append('recovery', NULL, who,

@@ -6,7 +6,7 @@ LANGUAGE sql STABLE AS $$
     SELECT * FROM andon.outcomes WHERE stop = at_epoch AND cardinality(epochs) = 1
     UNION ALL
     SELECT at_epoch, executor, min(name), min(host), min(pid), max(acknowledged_at) FILTER (WHERE stop = at_epoch),
-           CASE WHEN count(stopped_at) = cardinality(epochs) THEN max(stopped_at) END, max(expired_at) FILTER (WHERE stop = at_epoch),
+           CASE WHEN count(stopped_at) = cardinality(epochs) THEN max(stopped_at) END, max(expired_at),
            jsonb_path_query_array(jsonb_agg(work), '$[*][*]'), jsonb_path_query_array(jsonb_agg(bystanders), '$[*][*]')
     FROM andon.outcomes WHERE stop = ANY (epochs) AND cardinality(epochs) > 1
     GROUP BY executor HAVING max(stop) = at_epoch
