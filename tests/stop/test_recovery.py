@@ -1,7 +1,9 @@
 """Databases that go back in time, and standbys."""
 
+import json
 import threading
 import time
+import uuid
 
 import psycopg
 import pytest
@@ -72,6 +74,19 @@ def test_a_restarted_executor_remembers_even_if_the_epoch_was_reused(restore, ap
     assert sql(url, STOPS) == [(1, "other"), (2, "agent:aria")]
     restarted.resume("agent:aria", 2)
     use(make_app(url), "agent:aria")
+
+
+def test_a_lower_state_file_that_was_left_behind_hides_no_higher_one(app, make_app, url, state):
+    """Of two executors on a machine, the slower can write its file after the other has tidied."""
+    use(app)
+    app.stop("first")
+    app.close()
+    [lower] = state.glob("andon/*/1.json")
+    lost = {"epoch": 2, "id": str(uuid.uuid4()), "scope": "agent:aria"}
+    memory = {"epoch": 2, "head": str(uuid.uuid4()), "stops": [lost]}
+    lower.with_name("2.json").write_text(json.dumps(memory))
+    with pytest.raises(andon.Stopped):
+        use(make_app(url), "agent:aria")
 
 
 def test_an_unwritable_state_folder_costs_only_the_memory_across_restarts(

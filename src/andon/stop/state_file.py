@@ -40,9 +40,12 @@ class StateFile:
         self._warned = False
 
     def holds(self, installation: str, epoch: int, head: str) -> bool:
-        """Whether this log entry has its file. It is much quicker than `load`."""
+        """Whether the highest file is of this log entry. It is quicker than `load`."""
+        folder = self._folder(installation)
+        if _epochs(folder)[-1:] != [epoch]:
+            return False
         try:
-            descriptor = os.open(f"{self._folder(installation)}/{epoch}.json", os.O_RDONLY)
+            descriptor = os.open(f"{folder}/{epoch}.json", os.O_RDONLY)
             try:
                 return f'"head":"{head}"'.encode() in os.read(descriptor, 100)
             finally:
