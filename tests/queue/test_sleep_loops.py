@@ -1,5 +1,7 @@
 """A loop that sleeps keeps its slot for as long as that is cheaper than replaying it."""
 
+import time
+
 APP = """
 import asyncio, andon
 from andon.queue import current
@@ -22,16 +24,28 @@ async def beside_a_wait():
     job = andon.current_job()
     await job.asleep(0.3)
     await asyncio.gather(job.asleep(30), job.await_for("go"))
+
+@app.task
+def blocking():
+    job = andon.current_job()
+    job.sleep(0.3)
+    job.sleep(30)
+
+@app.task
+async def awaiting(beside_a_step: bool):
+    job = andon.current_job()
+    await job.asleep(0.3)
+    steps = [job.astep("work", asyncio.sleep, 30)] if beside_a_step else []
+    await asyncio.gather(job.asleep(30), *steps)
 """
 
 
 def test_only_short_sleeps_of_jobs_that_can_afford_it_keep_the_slot(worker, until):
     running = worker(APP)
-    app, tasks = running.app, running.module.app.tasks
+    tasks = running.module.app.tasks
     short, once = (tasks[name].enqueue(3, 0.3) for name in ("poll", "once"))
     timed = tasks["poll"].using(timeout=60).enqueue(1, 30)
     long, beside = tasks["poll"].enqueue(1, 100), tasks["beside_a_wait"].enqueue()
-    stopped = tasks["poll"].using(scopes=["a"]).enqueue(1, 30)
     staying = tasks["poll"].enqueue(1, 30)
     short.result(20), once.result(20)
     assert (short.attempt, once.attempt) == (2, 5)
@@ -40,9 +54,24 @@ def test_only_short_sleeps_of_jobs_that_can_afford_it_keep_the_slot(worker, unti
         lambda: [(job.state, job.attempt) for job in (timed, long, beside)] == [("waiting", 2)] * 3
     )
     assert beside.run_at is not None
-    assert (app.stop("a").state, staying.state) == ("quiet", "running")
-    until(lambda: stopped.state == "stopped")
+    assert staying.state == "running"
 
     running.signal()
     until(lambda: staying.state == "waiting")
     assert (staying.waiting_for, staying.failures) == ("sleep", 0)
+
+
+def test_a_stop_leaves_a_job_waiting_if_it_only_slept_in_its_slot(worker, until):
+    running = worker(APP)
+    app, tasks = running.app, running.module.app.tasks
+    jobs = [tasks["awaiting"].using(scopes=["a"]).enqueue(each) for each in (True, False)]
+    jobs.append(tasks["blocking"].using(scopes=["a"]).enqueue())
+    until(lambda: [len(job.steps) for job in jobs] == [2] * 3)
+    time.sleep(0.3)  # Until they have heard that the sleep is stored.
+    receipt = app.stop("a")
+    assert receipt.state == "quiet"
+    assert [job.state for job in jobs] == ["stopped", "waiting", "waiting"]
+    assert [(job.waiting_for, job.failures) for job in jobs[1:]] == [("sleep", 0)] * 2
+    assert all(job.run_at for job in jobs[1:])
+    app.resume("a", receipt.epoch)
+    assert [job.state for job in jobs] == ["stopped", "waiting", "waiting"]

@@ -145,6 +145,9 @@ class Journal:
         self.stopped_scope: str | None = None
         self.events: EventBuffer | None = None
         self.suspended: Suspended | None = None
+        # The ends of the sleeps that a stop has cut short, and whether it cut a step or call too.
+        self.sleeps: list[datetime] = []
+        self.has_lost_work = False
         self.over = False
         self.positions = Positions(job.attempt)
         self.began = clock()

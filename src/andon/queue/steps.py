@@ -71,6 +71,8 @@ class Unit(Branch):
     def close(self, error: BaseException | None = None) -> None:
         self.journal.open.discard(self)
         self.journal.running.discard(self)
+        if error is not None and self.job.revoked:
+            self.journal.has_lost_work = True
         if error is not None and self.kind in CALLS:
             self.journal.call_errors.append(error)
 
@@ -185,11 +187,16 @@ def _wait(
         return key, entry.result or ""
     arguments = (job.id, job.attempt, key, journal.positions.take(), kind, subject, patience, asked)
     journal.open.add(branch := Branch(key))
+    waited = Waited(None)
     try:
         while (waited := (yield from _ask(arguments))).result is None and kind == "sleep":
             may_stay = partial(job.may_stay, clock() + (left := waited.left or 0))
             if not (yield from journal.stay(left, may_stay)):
                 break
+    except BaseException:
+        if job.revoked and waited.until:
+            journal.sleeps.append(waited.until)
+        raise
     finally:
         journal.open.discard(branch)
     if waited.result is None:

@@ -11,6 +11,8 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Protocol
 
+import msgspec
+
 from andon.db.durations import seconds
 from andon.db.functions import storable
 from andon.errors import JobFailed, OverBudget, OverLimit, Retry, Stopped, UsageError
@@ -195,7 +197,10 @@ def batch_of(job: CurrentJob) -> JobBatch:
 
 def interruption(job: CurrentJob) -> AttemptEnd:
     why = job.refusal or Stopped()
-    return batch_of(job).stopped(job.id, str(why), why.epoch)
+    end, journal = batch_of(job).stopped(job.id, str(why), why.epoch), job.journal
+    if journal and journal.sleeps and not journal.has_lost_work:
+        return msgspec.structs.replace(end, until=min(journal.sleeps))
+    return end
 
 
 def _unfinished(job: CurrentJob, stop: Stopped | None) -> AttemptEnd | None:

@@ -4,6 +4,8 @@ import itertools
 import logging
 from collections import Counter, defaultdict, deque
 
+import msgspec
+
 from andon.observe.log import event
 from andon.queue.attempts import AttemptEnd, JobBatch, failure_event
 from andon.queue.claim import MAX_RESULT_BYTES, Done
@@ -100,6 +102,9 @@ class OutcomeBuffer:
         if cut_off and end.error and end.kind != "stopped":
             self._deferred[end.id] = (batch, end)
             return
+        if end.kind == "stopped" and end.until:
+            # It was only sleeping in its slot, so it fares as if it had given that up.
+            end = msgspec.structs.replace(end, kind="waiting", error=None, waiting_for="sleep")
         if end.kind == "not_begun":
             self.release([end.id], end.attempt)
         else:

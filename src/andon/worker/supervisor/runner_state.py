@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
+import msgspec
+
 from andon.process.channel import Message
 from andon.queue.attempts import AttemptEnd, JobBatch
 from andon.stop.gate import Stop
@@ -135,7 +137,10 @@ class RunnerState:
         interruption, _ = self._interruptions.get(end.id, (None, 0))
         [batch] = self.succeeded([end.id])
         if interruption and end.kind == "stopped" and not end.stop:
-            return Ended(batch, interruption.end, imposed=True) if interruption.end else None
+            if not interruption.end:
+                return None
+            imposed = msgspec.structs.replace(interruption.end, until=end.until)
+            return Ended(batch, imposed, imposed=True)
         return Ended(batch, end)
 
     def interrupt(self, choose: Callable[[int, JobBatch], Interruption | None], now: float) -> None:
