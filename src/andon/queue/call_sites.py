@@ -27,8 +27,14 @@ _NEVER_TO_THE_NEXT = (
 )
 _COUNT = re.compile(r" #\d+$")
 MAX_CALLS_KEPT = 10_000
-# The modules that are at the bottom of the stack in a handler or a step.
-_RUNNERS = ("andon.worker.", "andon.testing.", "andon.queue.current")
+# The modules that are at the bottom of the stack in a handler or a step. A session's steps get no
+# site, as the framework may come to them by other paths on a replay.
+_RUNNERS = (
+    "andon.worker.",
+    "andon.testing.",
+    "andon.queue.current",
+    "andon.integrations.openai_agents.sessions",
+)
 # And in a task or a thread that a job has started.
 _STARTERS = ("asyncio.events", "threading")
 # The key of the first step of a task or thread. Those that it starts inherit it, so it says whose.
