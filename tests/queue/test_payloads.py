@@ -70,8 +70,8 @@ def test_a_job_whose_arguments_could_not_be_read_goes_back_unstarted(worker, url
     """)
     sql(url, "ALTER FUNCTION andon.read_payloads RENAME TO broken")
     job = started.module.measure.enqueue(LARGE)
-    until(lambda: job.attempt > 1)
+    until(lambda: sql(url, "SELECT FROM andon.given_back WHERE serial > 1"))
     with pytest.raises(andon.TimedOut):
         job.result(0)
     sql(url, "ALTER FUNCTION andon.broken RENAME TO read_payloads")
-    assert job.result(20) == len(LARGE)
+    assert (job.result(20), job.attempt) == (len(LARGE), 1)

@@ -1,6 +1,7 @@
 """Calls that involve a thread, which can be neither cancelled nor woken."""
 
 import asyncio
+import contextlib
 import contextvars
 import functools
 import inspect
@@ -70,11 +71,11 @@ def _withdraw(waiting: Any) -> None:
 @functools.cache
 def can_withdraw() -> bool:
     """Whether this Python's asyncio is as `_withdraw` expects. It has no public way to do that."""
-    loop, queued = asyncio.new_event_loop(), Future[None]()
-    try:
-        _withdraw(asyncio.gather(asyncio.wrap_future(queued, loop=loop)))
-    finally:
-        loop.close()
+    queued = Future[None]()
+    with contextlib.closing(asyncio.new_event_loop()) as spare:
+        # In a task, `gather` takes only the futures of that task's loop.
+        waiting = asyncio.wrap_future(queued, loop=asyncio._get_running_loop() or spare)
+        _withdraw(asyncio.gather(waiting, return_exceptions=True))
     return queued.cancelled() and hasattr(asyncio.Task, "_fut_waiter")
 
 

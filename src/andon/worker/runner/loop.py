@@ -28,7 +28,7 @@ def new_loop(concurrency: int) -> asyncio.AbstractEventLoop:
 def run_until(loop: asyncio.AbstractEventLoop, finished: Callable[[], bool]) -> None:
     """Run the loop, which no job can end for the others. Stop it once `finished` is true."""
     pid = os.getpid()
-    os.register_at_fork(after_in_child=lambda: _end_at_next_turn(loop))
+    _end_forks_at_next_turn(loop)
     asyncio.set_event_loop(loop)
     while not finished():
         try:
@@ -43,9 +43,23 @@ def run_until(loop: asyncio.AbstractEventLoop, finished: Callable[[], bool]) -> 
                 raise
 
 
-def _end_at_next_turn(loop: Any) -> None:
+def _end_forks_at_next_turn(loop: Any) -> None:
     """A child that a job has forked holds a copy of every other job, and must run none."""
-    loop._ready.appendleft(asyncio.Handle(os._exit, (0,), loop, contextvars.Context()))
+    forking: asyncio.Task[Any] | None = None
+
+    def before() -> None:
+        nonlocal forking
+        forking = asyncio.current_task(loop)
+
+    def leave() -> None:
+        # On newer Pythons, `sys.exit` in the child gets no further than its task.
+        raised = forking and forking.done() and not forking.cancelled() and forking.exception()
+        exit_child(raised if isinstance(raised, SystemExit) else None)
+
+    def in_child() -> None:
+        loop._ready.appendleft(asyncio.Handle(leave, (), loop, contextvars.Context()))
+
+    os.register_at_fork(before=before, after_in_child=in_child)
 
 
 class _AnyTask(type):

@@ -73,7 +73,7 @@ BEGIN
         PERFORM andon._refund_starts(ids, (SELECT scopes FROM andon.workers WHERE executor = holder));
     END IF;
     UPDATE andon.jobs SET stage = 'scheduled', lane = NULL, executor = NULL, attempt = attempt - 1,
-        started_at = CASE WHEN attempt > 1 THEN started_at END
+        run_at = least(run_at, clock_timestamp()), started_at = CASE WHEN attempt > 1 THEN started_at END
     WHERE id = ANY (ids);
 END $$;
 
