@@ -30,21 +30,18 @@ def test_a_name_that_is_much_like_a_tools_is_a_mistake(listed):
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
-def test_no_tool_runs_unasked_while_a_name_in_approve_is_missing(office, framework):
-    run = office.agent(framework, approve="pay_back")
-    job = office.start(lambda: run("refund"))
-    assert 'list it as "pay_back?"' in job.errors[0].error and not office.started
-    office.app.cancel(job)
-    run = office.agent(framework, approve=["pay_back?", "emails ?", "refund?"])
+def test_approve_may_list_another_agents_tools(office, framework):
+    run = office.agent(framework, approve=["pay_back", "emails ?", "refund"])
     job = office.start(lambda: run("email; refund"))
     assert (job.state, office.started) == ("waiting", ["email"])
 
 
-def test_a_missing_name_in_rerun_is_logged_once(caplog):
-    tools = ListedTools(rerun=["send_email"])
+@pytest.mark.parametrize("option", ["approve", "rerun"])
+def test_a_missing_name_is_logged_once(caplog, option):
+    tools = ListedTools(**{option: ["send_email"]})
     with caplog.at_level(logging.WARNING, "andon"):
         for _ in range(2):
-            tools.check_call("lookup")
+            tools.log_missing()
     assert [record.getMessage().split('"')[1] for record in caplog.records] == ["send_email"]
 
 

@@ -341,8 +341,7 @@ def tool_call(
     with run.failing():
         if (listed := run.adapter.listed).unmatched:
             listed.check(names)  # A framework does not show every tool ahead of its call.
-            if not run.must_approve(scopes):
-                listed.check_call(name)
+            listed.log_missing()
         rerun = run.reruns(scopes)
         stored = run.store.tool(name, id, arguments, rerun, asked_in) if run.store else None
     return AgentCall(run, scopes, tool_request(run, name, id, arguments), stored, id)

@@ -65,13 +65,11 @@ class ListedTools:
         unlisted = names.keys() - self.rerun - self.approve
         for scope, option in self.unmatched.copy().items():
             if alike := [each for each in unlisted if _alike(scope, each)]:
-                raise _missing(option, scope, f'Did you mean "{names[min(alike)]}"?')
+                raise _near_miss(option, scope, names[min(alike)])
 
-    def check_call(self, name: str) -> None:
-        """A tool that is about to run unasked may be the one that a missing name was meant for."""
+    def log_missing(self) -> None:
+        """It is no error, as the name may be that of a sub-agent's tool, or another agent's."""
         for scope, option in self.unmatched.copy().items():
-            if option == "approve":
-                raise _missing(option, scope, f'So "{name}" was not run, in case it was meant.')
             if scope not in self._logged:
                 self._logged.add(scope)
                 text = f"{_lists(option, scope)}, but the agent has no such tool"
@@ -82,10 +80,10 @@ def _lists(option: str, scope: str) -> str:
     return f'{option} lists "{scope.removeprefix("tool:")}"'
 
 
-def _missing(option: str, scope: str, hint: str) -> UsageError:
+def _near_miss(option: str, scope: str, meant: str) -> UsageError:
     return UsageError(
-        f"{_lists(option, scope)}, but the agent has no such tool. {hint} If it is another "
-        f'agent\'s tool, or one that appears later, list it as "{scope.removeprefix("tool:")}?".'
+        f'{_lists(option, scope)}, but the agent has no such tool. Did you mean "{meant}"? If it '
+        f'is another agent\'s tool, or appears later, list it as "{scope.removeprefix("tool:")}?".'
     )
 
 

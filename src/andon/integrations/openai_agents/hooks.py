@@ -63,7 +63,7 @@ class GuardHooks(RunHooks[Any]):
                 run.store and run.store.replays and not run.reruns(scopes)
             ):
                 raise _not_replayable(tool)
-            run.adapter.listed.check_call(tool.name)
+            run.adapter.listed.log_missing()
         asked = (
             getattr(context, "tool_call_id", None),
             parsed(getattr(context, "tool_arguments", "")),
