@@ -84,12 +84,14 @@ def test_a_payload_that_is_made_up_changes_nothing(url, executor, operator):
     assert before.stopped == {"a": 1}
     stop = {"epoch": 2, "id": str(uuid.uuid4()), "scope": "a"}
     chained = entry_id(before.head, *stop.values())
+    far_ahead = stop | {"epoch": 10**12}
     for payload in (
         "",
         "[]",
         json.dumps({"head": str(uuid.uuid4())}),
         json.dumps({"head": entry_id("a guess", *stop.values()), "stop": stop}),
         json.dumps({"head": chained, "stop": stop | {"lifted": True}}),
+        json.dumps({"head": entry_id(before.head, *far_ahead.values()), "stop": far_ahead}),
     ):
         assert not executor.hear(payload)
         assert executor.gate.view() is before

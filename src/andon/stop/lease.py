@@ -199,7 +199,7 @@ class LeaseHolder:
         known = len(self.unfinished)
         for heard in map(Announcement.read, notifications):
             view = self.gate.view()
-            if heard.stop and heard.follows(view.head):
+            if heard.stop and heard.stop.epoch == view.epoch + 1 and heard.follows(view.head):
                 stops = [*view.in_force, heard.stop]
                 grant = Grant(view.installation, heard.stop.epoch, heard.head, stops)
                 yield from self._receive(grant, None)

@@ -33,8 +33,8 @@ LANGUAGE plpgsql AS $$
 DECLARE
     its_chain bigint := coalesce((SELECT chain FROM andon.chain_jobs WHERE job = job_id), job_id);
 BEGIN
-    -- No stop waits for the disk: the enqueue that follows makes this durable.
-    PERFORM set_config('synchronous_commit', 'off', true);
+    -- Stops wait for this commit, so it waits for no standby.
+    PERFORM andon._commit_locally();
     INSERT INTO andon.chain_jobs VALUES (job_id, its_chain) ON CONFLICT DO NOTHING;
     INSERT INTO andon.dropped_scopes SELECT scope, its_chain FROM unnest(scopes) AS scope ORDER BY 1 ON CONFLICT DO NOTHING;
     -- Each stop either comes first and is seen here, or comes after and sees these rows. A lock alone
