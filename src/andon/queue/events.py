@@ -96,7 +96,7 @@ class EventFeed:
         self._lock = threading.Lock()
         self._new: list[tuple[Request, Future[Page]]] = []
         self._thread: threading.Thread | None = None
-        self._bell: socket.socket | None = None
+        self._wake_socket: socket.socket | None = None
         self._closing = False
         # The rest are the thread's own.
         self._waiting: defaultdict[Request, list[Future[Page]]] = defaultdict(list)
@@ -138,7 +138,7 @@ class EventFeed:
         """Give up the connection, unless somebody is still reading."""
         with self._lock:
             thread, self._closing = self._thread, True
-            self._ring()
+            self._wake_thread()
         if thread:
             thread.join(0.2)
 
@@ -148,25 +148,25 @@ class EventFeed:
             self._closing = False
             self._new.append(((job, after), reply := Future[Page]()))
             if not self._thread:
-                self._bell, ear = socket.socketpair()
-                self._bell.setblocking(False)
+                self._wake_socket, woken_by = socket.socketpair()
+                self._wake_socket.setblocking(False)
                 self._thread = threading.Thread(
-                    target=self._serve, args=[ear], name="andon-event-feed", daemon=True
+                    target=self._serve, args=[woken_by], name="andon-event-feed", daemon=True
                 )
                 # Outside any job's context, or it would count as that job's thread.
                 contextvars.Context().run(self._thread.start)
             elif len(self._new) == 1:
-                self._ring()
+                self._wake_thread()
         return reply
 
-    def _ring(self) -> None:
-        if self._bell:
+    def _wake_thread(self) -> None:
+        if self._wake_socket:
             with contextlib.suppress(BlockingIOError):
-                self._bell.send(b"!")
+                self._wake_socket.send(b"!")
 
-    def _serve(self, ear: socket.socket) -> None:
+    def _serve(self, woken_by: socket.socket) -> None:
         busy_at = news_at = poll_at = clock()
-        while (due := self._take_requests(ear, busy_at)) is not None:
+        while (due := self._take_requests(woken_by, busy_at)) is not None:
             began = clock()
             if self._waiting or due:
                 busy_at = began
@@ -192,19 +192,19 @@ class EventFeed:
                 due = set()
             # An announcement that came during a read is no longer on the socket.
             if not due:
-                self._sleep(ear, poll_at - clock())
+                self._sleep(woken_by, poll_at - clock())
 
-    def _take_requests(self, ear: socket.socket, busy_at: float) -> set[Request] | None:
+    def _take_requests(self, woken_by: socket.socket, busy_at: float) -> set[Request] | None:
         """The new ones. None if nobody needs the thread any more, which has then cleaned up."""
         with self._lock:
             new, self._new = self._new, []
             if self._closing:
                 self._drop_cancelled()
             if not (new or self._waiting) and (self._closing or clock() > busy_at + IDLE_SECONDS):
-                for end in (ear, self._bell, self._connection):
+                for end in (woken_by, self._wake_socket, self._connection):
                     if end:
                         end.close()
-                self._thread = self._bell = self._connection = None
+                self._thread = self._wake_socket = self._connection = None
                 return None
         for asked, reply in new:
             self._waiting[asked].append(reply)
@@ -221,13 +221,13 @@ class EventFeed:
         payloads = self._connection.notifications() if self._connection else ()
         return {id for payload in payloads for id in payload.split(" ")}
 
-    def _sleep(self, ear: socket.socket, seconds: float) -> None:
+    def _sleep(self, woken_by: socket.socket, seconds: float) -> None:
         poll = select.poll()
-        poll.register(ear, select.POLLIN)
+        poll.register(woken_by, select.POLLIN)
         if self._connection:
             poll.register(self._connection.socket, select.POLLIN)
-        if any(ready == ear.fileno() for ready, _ in poll.poll(max(seconds, 0) * 1000)):
-            ear.recv(4096)
+        if any(ready == woken_by.fileno() for ready, _ in poll.poll(max(seconds, 0) * 1000)):
+            woken_by.recv(4096)
 
     def _read(self, due: list[Request]) -> bool:
         """Answer those that have something new. False if none has."""

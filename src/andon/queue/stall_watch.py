@@ -87,10 +87,10 @@ class StallWatch:
     def note_claim(self, contended: bool) -> None:
         self._contended_since = (self._contended_since or clock()) if contended else None
 
-    def look(self, arrays: tuple[str, str, str], hungry: bool) -> Op[None]:
-        """`hungry` says that a claim of everything has come up short since the last look."""
+    def look(self, arrays: tuple[str, str, str], came_short: bool) -> Op[None]:
+        """`came_short` says that a claim of everything has come up short since the last look."""
         seen = None
-        if hungry:
+        if came_short:
             found = yield from call_json(StuckJobSearch, "stuck_job", *arrays, self._lockers)
             seen, self._lockers = found.job, as_array(found.lockers)
         rows = (yield Query(TRANSACTION_OF, [seen.pid])) if seen and seen.pid else ()
@@ -101,7 +101,7 @@ class StallWatch:
         if not (seen and before and (seen.id, seen.attempt) == (before.id, before.attempt)):
             self._stuck_job_since = clock()
         self._looked_at = clock()
-        if hungry:
+        if came_short:
             self._clear_at = float("-inf") if seen else self._looked_at
 
     @property

@@ -93,7 +93,7 @@ class Renewer:
     def hurry(self) -> None:
         """There is something to report."""
         self._hurried = True
-        self._ring()
+        self._wake_thread()
 
     def linger(self, seconds: float) -> None:
         """From `granted`: the work is likely to end by then, and one report can say it all."""
@@ -108,16 +108,16 @@ class Renewer:
         was_empty = not self._new_scopes
         self._new_scopes.extend(new)
         if was_empty:
-            self._ring()
+            self._wake_thread()
 
     def close(self, work_is_gone: Callable[[], bool]) -> None:
         """Close the gate. If the work is gone by then, sign off; otherwise be left to expire."""
         self._work_is_gone, self._closing = work_is_gone, True
-        self._ring()
+        self._wake_thread()
         self.thread.join(self._patience)
         self._gate.close()
 
-    def _ring(self) -> None:
+    def _wake_thread(self) -> None:
         with self._bell_lock, contextlib.suppress(BlockingIOError):
             if self._button >= 0:
                 os.write(self._button, b".")

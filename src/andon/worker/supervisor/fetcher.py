@@ -1,4 +1,4 @@
-"""Keeping a worker's runners fed, and its idea of its jobs the same as the database's."""
+"""Claiming jobs for the runners, and keeping the worker in step with the database."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -63,7 +63,7 @@ class Fetcher:
         self.stalls = StallWatch()
         self.proven_at = float("-inf")
         # When a claim of everything last came up short.
-        self._hungry_at = float("-inf")
+        self._came_short_at = float("-inf")
         self._reconciling = database.schedule(self._reconcile, NEVER)
         self._proving = database.schedule(self._prove_sight, SIGHT_SECONDS, share=1)
         self._sweeping = database.schedule(self._sweep, 1.0)
@@ -72,7 +72,7 @@ class Fetcher:
         self._offloading = spare_database.schedule(self._offload, NEVER)
         self._registered = self._in_step = False
         self._poll = FIRST_POLL
-        self._fed_at = self._alone_until = self._look_seconds = 0.0
+        self._came_full_at = self._alone_until = self._look_seconds = 0.0
         self._rewind_at = self._claim_seconds = self._recheck = self._looked_at = 0.0
 
     def see(self, view: View) -> None:
@@ -86,16 +86,16 @@ class Fetcher:
         self.stopped = bool(view.refusal(self._scopes, view.epoch) or not tasks or not queues)
         # Under a stop it too looks at everything, so it waits for the claim's turn to.
         self._sweeping.hurry(self._rewind_at - clock())
-        self.ring()
+        self.expect_jobs()
 
     @property
     def found_nothing(self) -> bool:
         """Whether the latest claim of everything came up short, and the next is not overdue."""
-        recent = clock() < max(self._rewind_at, self._hungry_at) + 3
+        recent = clock() < max(self._rewind_at, self._came_short_at) + 3
         # A claim also comes up short when it skips jobs that somebody has locked.
-        return recent and self._hungry_at > self._fed_at and self.stalls.clear
+        return recent and self._came_short_at > self._came_full_at and self.stalls.clear
 
-    def ring(self) -> None:
+    def expect_jobs(self) -> None:
         """There may be a new job."""
         self._poll = FIRST_POLL
         self._claiming.hurry()
@@ -183,13 +183,13 @@ class Fetcher:
         elif claimed.behind:
             self._hurry_renewal()
         elif count == want or claimed.more:
-            self._fed_at = clock() if count else self._fed_at
-            self.ring()
+            self._came_full_at = clock() if count else self._came_full_at
+            self.expect_jobs()
         else:
             if count:
                 self._poll = FIRST_POLL
             if from_the_top and not self.awaits_runners:
-                self._hungry_at = clock()
+                self._came_short_at = clock()
                 if not (self.stalls.clear or self.stalls.stuck_job):
                     self._looking.hurry()
             self._claiming.hurry(FIRST_POLL if claimed.contended else self._poll)
@@ -223,13 +223,13 @@ class Fetcher:
             # A request that was held up on its way can still arrive, and claim for us.
             self._reconciling.hurry(self._recheck)
             self._recheck *= 2
-        self.ring()
+        self.expect_jobs()
 
     def _sweep(self) -> Op[None]:
         # While there is much to move, it gets as much time as the claims that it is in the way of.
         until = clock() + self._claim_seconds
         while moved := (yield from call("sweep", self._claimer.arrays[0])):
-            self.ring()
+            self.expect_jobs()
             if moved < 2000:
                 break
             if clock() > until:
@@ -244,8 +244,8 @@ class Fetcher:
             self._database.hurry_all()
 
     def _look_for_stuck_job(self) -> Op[None]:
-        hungry, self._looked_at = self._hungry_at > self._looked_at, clock()
-        yield from self.stalls.look(self._claimer.arrays, hungry)
+        came_short, self._looked_at = self._came_short_at > self._looked_at, clock()
+        yield from self.stalls.look(self._claimer.arrays, came_short)
 
 
 def _own(task: TaskSpec) -> frozenset[str]:

@@ -271,7 +271,7 @@ class Supervisor:
         if not queue:
             self._maintenance.check_in.hurry()
         elif queue in self._fetcher.queues:
-            self._fetcher.ring()
+            self._fetcher.expect_jobs()
 
     def _on_fork_server(self, message: object) -> None:
         if isinstance(message, Forked):
