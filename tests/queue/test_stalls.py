@@ -62,7 +62,7 @@ def among_many_full_limits(app, task, worker, lock):
 def stuck(worker):
     watch = StallWatch()
     for _ in range(2):
-        worker.pool.run(watch.look(worker.claimer.arrays, hungry=True))
+        worker.pool.run(watch.look(worker.claimer.arrays, came_short=True))
     return watch.stuck_job
 
 

@@ -77,9 +77,9 @@ class Renewer:
         self._expiry_timer = ExpiryTimer()
         self._looked_at = self._scopes_due = float("-inf")
         self._scopes_since = gate.clock()
-        self._bell, self._button = os.pipe()
-        os.set_blocking(self._button, False)
-        self._bell_lock = threading.RLock()
+        self._wake_reader, self._wake_writer = os.pipe()
+        os.set_blocking(self._wake_writer, False)
+        self._wake_lock = threading.RLock()
         self.thread = threading.Thread(target=self._run, name="andon-renewer", daemon=True)
 
     @property
@@ -118,9 +118,9 @@ class Renewer:
         self._gate.close()
 
     def _wake_thread(self) -> None:
-        with self._bell_lock, contextlib.suppress(BlockingIOError):
-            if self._button >= 0:
-                os.write(self._button, b".")
+        with self._wake_lock, contextlib.suppress(BlockingIOError):
+            if self._wake_writer >= 0:
+                os.write(self._wake_writer, b".")
 
     def _run(self) -> None:
         self._monitor.thread.start()
@@ -139,10 +139,10 @@ class Renewer:
             self._monitor.close()
             if self._connection:
                 self._connection.close()
-            with self._bell_lock:
-                os.close(self._bell)
-                os.close(self._button)
-                self._button = -1
+            with self._wake_lock:
+                os.close(self._wake_reader)
+                os.close(self._wake_writer)
+                self._wake_writer = -1
 
     def _keep(self) -> None:
         clock = self._gate.clock
@@ -236,11 +236,11 @@ class Renewer:
 
     def _wait(self, timeout: float) -> None:
         poll = select.poll()
-        poll.register(self._bell, select.POLLIN)
+        poll.register(self._wake_reader, select.POLLIN)
         if self._connection and not self._connection.closed and not self.failure:
             poll.register(self._connection.socket, select.POLLIN)
-        if any(ready == self._bell for ready, _ in poll.poll(max(timeout, 0) * 1000)):
-            os.read(self._bell, 4096)
+        if any(ready == self._wake_reader for ready, _ in poll.poll(max(timeout, 0) * 1000)):
+            os.read(self._wake_reader, 4096)
 
     def _fail(self, error: Exception) -> None:
         # What was seen before a gap says nothing of who could reach the database during it.

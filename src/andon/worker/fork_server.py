@@ -64,21 +64,21 @@ class ForkServer:
         self._dead: list[Exited] = []
         self._descriptors: list[int] = []
         self._freeze_at = self._frozen_for = float("-inf")
-        self._bell, self._button = socket.socketpair()
+        self._wake_reader, self._wake_writer = socket.socketpair()
         self.last_order: Fork | None = None
 
     def serve(self) -> None:
-        self._button.setblocking(False)
+        self._wake_writer.setblocking(False)
         signal.signal(signal.SIGCHLD, _ignore)
-        signal.set_wakeup_fd(self._button.fileno(), warn_on_full_buffer=False)
+        signal.set_wakeup_fd(self._wake_writer.fileno(), warn_on_full_buffer=False)
         poll = select.poll()
-        for sock in (self._bell, self._channel.socket):
+        for sock in (self._wake_reader, self._channel.socket):
             poll.register(sock, select.POLLIN)
         while True:
             # What is unread may extend the lease, so it comes first.
             ready = dict(poll.poll(0) or poll.poll(1000 * self._patience()))
-            if self._bell.fileno() in ready:
-                self._bell.recv(4096)
+            if self._wake_reader.fileno() in ready:
+                self._wake_reader.recv(4096)
             if self._channel.socket.fileno() in ready:
                 data, descriptors, *_ = socket.recv_fds(self._channel.socket, 65536, 250)
                 if not data:
@@ -89,7 +89,7 @@ class ForkServer:
                         self._freeze_at = order.freeze_at
                     else:
                         self._fork(order)
-            if self._dead or self._bell.fileno() in ready:
+            if self._dead or self._wake_reader.fileno() in ready:
                 self._bury()
 
     def _patience(self) -> float:
@@ -148,7 +148,7 @@ class ForkServer:
             tree.adopt_orphans()
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            for sock in (self._bell, self._button, self._channel.socket):
+            for sock in (self._wake_reader, self._wake_writer, self._channel.socket):
                 sock.close()
             for descriptor in self._descriptors:
                 os.close(descriptor)
