@@ -211,7 +211,7 @@ class Idle:
     def condition(self, stops):
         return ExecutorReport("idle")
 
-    granted = load = save = lambda *_: None
+    granted = holds = load = save = lambda *_: None
 
 
 def idle(run, seconds=5):
