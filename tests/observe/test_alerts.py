@@ -210,10 +210,10 @@ import os, sys
 from andon.observe.alerts import Alerts
 Alerts("quiet").fire("blind", "only logged")
 assert "httpx" not in sys.modules
-import httpx
-httpx.Client().close()
 alerts = Alerts("w", webhook={receiver.url!r})
 alerts.fire("blind", "parent")
+while "httpx" not in sys.modules:  # The fork comes in the middle of that import.
+    os.sched_yield()
 if os.fork() == 0:
     alerts.fire("blind", "child")
     sys.exit()

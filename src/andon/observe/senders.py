@@ -4,7 +4,9 @@ import dataclasses
 import functools
 import html
 import inspect
+import json
 import logging
+import os
 import threading
 import time
 from collections.abc import Awaitable, Callable
@@ -26,6 +28,13 @@ HTTP_LOGGERS = (
 )
 
 _thread = threading.local()
+
+# A fork waits for this. A child that was forked in the middle of an import, or of loading
+# certificates, would wait for ever for a lock of a thread that it does not have.
+_preparing = threading.Lock()
+os.register_at_fork(
+    before=_preparing.acquire, after_in_parent=_preparing.release, after_in_child=_preparing.release
+)
 
 
 def headline(alert: Alert) -> str:
@@ -105,8 +114,6 @@ class DeadMan:
 
 def _request(name: str, url: str, body: object) -> float | None:
     """None unless another try could help. Nothing that is logged holds any part of the URL."""
-    import json
-
     _thread.sending = True
     try:
         options: dict[str, Any] = {"timeout": HTTP_SECONDS}
@@ -115,7 +122,9 @@ def _request(name: str, url: str, body: object) -> float | None:
                 "content": json.dumps(body),
                 "headers": {"Content-Type": "application/json"},
             }
-        with _httpx().stream("GET" if body is None else "POST", url, **options) as response:
+        with _preparing:
+            client = _httpx().Client()
+        with client, client.stream("GET" if body is None else "POST", url, **options) as response:
             status = response.status_code
     except Exception as error:
         problem, final, pause = type(error).__name__, False, 0.0
@@ -144,6 +153,8 @@ def _retry_after(header: str) -> float:
 
 @functools.cache
 def _httpx() -> Any:
+    import encodings.idna  # noqa: F401  (Or the first connection would import it.)
+
     import httpx
 
     # httpx logs each URL. The application's own requests are logged as before.
