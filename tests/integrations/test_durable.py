@@ -313,3 +313,22 @@ def test_a_tool_that_fails_the_job_lets_its_siblings_finish_first(office, framew
     office.go_on(ahead="1d")
     assert (job.state, job.attempt) == ("done", 2)
     assert sorted(office.started) == ["email", "lookup", "lookup"]
+
+
+def test_a_reply_that_a_stop_kept_from_being_stored_is_not_recorded_as_finished(office):
+    from langchain.agents.middleware import AgentMiddleware
+
+    class StoppedMeanwhile(AgentMiddleware):
+        async def awrap_model_call(self, request, handler):
+            reply = await handler(request)
+            if andon.current_job().attempt == 1:
+                await office.app.astop("model:gpt-4o", timeout=0)
+                await asyncio.Event().wait()
+            return reply
+
+    run = office.agent("langchain", durable=True, after=[StoppedMeanwhile()])
+    job = office.start(lambda: run(""))
+    office.app.resume("model:gpt-4o", 1, requeue=True)
+    office.go_on()
+    assert (job.state, [call.state for call in job.calls]) == ("done", ["interrupted", "finished"])
+    assert [call.usd for call in job.calls] == [charge.usd for charge in office.vendor.bill]

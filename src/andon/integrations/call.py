@@ -133,7 +133,7 @@ class AgentCall:
         with self._closing(error):
             try:
                 for part in self._leftovers():
-                    part.close(None if part.usage else error)
+                    part.close(part.own_share_of(error))
             finally:
                 self._guard.__exit__(kind, error or self.failure, traceback)
         if instead:
@@ -148,7 +148,7 @@ class AgentCall:
         with self._closing(error):
             try:
                 if parts := self._leftovers():
-                    closing = (part.aclose(None if part.usage else error) for part in parts)
+                    closing = (part.aclose(part.own_share_of(error)) for part in parts)
                     # Shielded, as a part that is never closed would hold the receipt for ever.
                     await asyncio.shield(asyncio.gather(*closing))
             finally:
@@ -263,6 +263,11 @@ class AgentCall:
         if len(parts) == 1:
             del self._parts[key]
         return parts.pop()
+
+    def own_share_of(self, error: BaseException | None) -> BaseException | None:
+        """How a part ends whose outer call does so. A reply that is lost was still in flight."""
+        lost = self.stored and self.stored.replays and not self.stored.text
+        return error if not self.usage or (lost and not isinstance(error, Exception)) else None
 
     def _leftovers(self) -> list["AgentCall"]:
         parts, self._parts = self._parts, {}
