@@ -150,8 +150,8 @@ class Renewer:
         report_at = math.inf
         while not self._closing:
             connection = self._connection
+            self._linger = 0.0
             if connection and not connection.closed and (heard := connection.notifications()):
-                self._linger = 0.0
                 if ops.run(self.holder.hear(heard), self._fetch):
                     report_at = min(report_at, clock() + self._linger)
                     renew_at = renew_by
@@ -159,6 +159,8 @@ class Renewer:
             if now >= renew_at:
                 self._hurried, report_at = False, math.inf
                 again = ops.run(self._renew(), self._fetch)
+                if again and self._linger and not self.failure:
+                    again, report_at = False, clock() + self._linger
                 pause = 0.0 if again else self._interval
                 renew_at, renew_by = now + pause, now + pause * (1 + GIVE_WAY)
             elif self._hurried or now >= report_at:

@@ -96,11 +96,14 @@ SELECT andon._expose('andon.record_renewal(jsonb)', 'worker');
 
 -- An executor enforces the stop that is this log entry, and has no work left for it. Most executors
 -- answer a stop so, all at once, and leave the rest to their next renewal. False if nothing was stored.
+--
+-- It does not wait for the disk. The observer's own commit makes durable all that its receipt rests on,
+-- and if a crash comes first, that renewal says the same again.
 CREATE OR REPLACE FUNCTION andon.report_stopped(reporter uuid, at_epoch bigint, entry uuid) RETURNS boolean
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     -- As an assignment, this is not run as a query.
-    setting text := andon._commit_locally();
+    setting text := set_config('synchronous_commit', 'off', true);
     moment timestamptz := clock_timestamp();
 BEGIN
     INSERT INTO andon.outcomes (stop, executor, name, host, pid, acknowledged_at, stopped_at)
