@@ -109,3 +109,29 @@ def test_what_is_too_large_to_read_whole_says_so(board, app, sql, url):
     assert list(map(int, names)) == list(range(runs.MOST_CALLS, runs.MOST_CALLS - 400, -1))
     assert "too many scopes to sum" in client.get("/spend").text
     assert "only a sample. all in run #1 $1.90 of" in text_of(client.get("/budgets"))
+
+
+def test_a_field_sends_back_what_it_was_given(board, app):
+    # Persian words hold U+200C, which the rest of a page spells out.
+    client, scope = board.client("operate"), 'tenant:a\u200cb"><i>'
+
+    def field(page):
+        return html.unescape(re.search(r'<input name="scope" value="([^"]*)"', page.text)[1])
+
+    for path in ("/jobs", "/spend", "/limits", "/schedules", "/log", "/budgets"):
+        assert field(client.get(path, params={"scope": scope})) == scope, path
+    app.budget(scope, usd=1)
+    page = client.get("/budgets")
+    assert 'tenant:a\\u200cb"><i> · $1.00 per day' in text_of(page)
+    edit = client.get(html.unescape(re.search(r'href="([^"]*)">Change…', page.text)[1]))
+    client.post("/budgets/set", data={"scope": field(edit), "meter": "usd", "cap": "5"})
+    assert [(each.scope, each.cap) for each in app.budgets()] == [(scope, 5)]
+
+
+def test_runs_outside_jobs_can_be_told_apart(board, app):
+    app.budget("agent:aria", usd=5, per="run")
+    for _ in range(2):
+        with app.guard("agent:aria") as permit:
+            permit.spend(usd=1)
+    runs = re.findall(r"agent:aria in (.*?) \$1\.00", text_of(board.client("view").get("/budgets")))
+    assert len(set(runs)) == 2

@@ -136,3 +136,16 @@ def test_a_receipt_lists_the_actions_under_way_however_early_they_began(app, sql
     )
     listed = app.database.run(commands.actions(app.stop("all").epoch))
     assert [action.name for action in listed] == ["long", "running", "vanished", "short"]
+
+
+def test_a_receipt_names_a_prepared_transaction(board, app, sql, url):
+    with psycopg.connect(url, autocommit=True) as conn, app.guard("agent:aria") as permit:
+        conn.execute("BEGIN")
+        permit.fence(conn)
+        conn.execute("PREPARE TRANSACTION 'on the board'")
+    try:
+        app.stop("agent:aria", timeout=0)
+        said = text_of(board.client("view").get("/stops/1"))
+    finally:
+        sql(url, "ROLLBACK PREPARED 'on the board'")
+    assert "still open in PostgreSQL: a prepared one." in said

@@ -8,7 +8,7 @@ from decimal import Decimal
 from importlib import resources
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from andon.calls.balance import amount, terms
 from andon.db.money import show_dollars
@@ -126,6 +126,8 @@ _templates.filters |= {
     "json": as_json,
     "clip": clip,
     "sentence": sentence,
+    # For a field's value. It is sent back, so `_shown` must not change any character of it.
+    "verbatim": escape,
     "moment": words.moment,
     "roughly": roughly,
     "step": words.step_name,
