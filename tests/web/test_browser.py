@@ -87,7 +87,7 @@ def test_a_night_s_incident_by_keyboard(page, board, start_worker, app, sql, url
     expect(page.get_by_label("Reason")).to_be_focused()
     page.keyboard.type("looping\n")
     expect(headline(page)).to_have_text("Quiet: agent:aria has stopped")
-    expect(page.locator(".timeline")).to_contain_text("night-1 is clear")
+    expect(page.locator(".timeline")).to_contain_text("night-1 has none of the work left")
     expect(page.locator("li", has_text="shop.example")).to_contain_text("interrupted")
     until(lambda: running.state == "stopped")
 

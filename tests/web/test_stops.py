@@ -38,7 +38,7 @@ def test_a_resume_says_what_will_run_what_did_and_what_still_holds(board, start_
     said = text_of(client.post(f"/stops/{first}/resume", data=form, follow_redirects=True))
     assert "4 interrupted jobs went back in the queue" in said
     assert "stop of zone:eu is still in force" in said
-    assert "7 jobs cannot run until then" in said
+    assert "7 jobs cannot run while other stops are in force" in said
 
     preview = client.get(f"/stops/{zone}/resume")
     assert "5 waiting jobs will be free to run" in text_of(preview)

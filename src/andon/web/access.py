@@ -53,9 +53,9 @@ class AccessControl:
 
     def __init__(self, site: Site) -> None:
         self._site = site
-        # Tokens that were good when last checked. While no check is possible, their holders may be
-        # told why, and nothing more.
-        self._familiar: set[str] = set()
+        # Digests of the secrets that were valid when last checked. While the database cannot check
+        # any, only their holders are shown its error.
+        self._last_valid: set[str] = set()
 
     def endpoint(
         self, handler: Handler, need: Need, api: bool
@@ -77,7 +77,7 @@ class AccessControl:
         scheme, _, bearer = request.headers.get("authorization", "").strip().partition(" ")
         bearer = bearer.strip() if scheme.lower() == "bearer" else ""
         if posted and not api:
-            # First, so that what was typed outlasts a refusal.
+            # Read before the checks, so that a refusal can show the form as it was typed.
             visit.values |= dict(parse_qsl((await _body(request)).decode(errors="replace")))
         if posted and not bearer and not api and _from_elsewhere(request):
             raise HttpError(403, "this form was sent from another site.")
@@ -90,9 +90,9 @@ class AccessControl:
         visit.secret = bearer or ("" if api else request.cookies.get(visit.cookie, ""))
         op = tokens.check(visit.secret, "token" if bearer else "session")
         if not (visitor := await visit.site.urgent(op) if visit.secret else None):
-            self._familiar.discard(tokens.digest(visit.secret))
+            self._last_valid.discard(tokens.digest(visit.secret))
             raise HttpError(401, BAD_TOKEN if bearer else SIGNED_OUT * bool(visit.secret))
-        self._familiar.add(tokens.digest(visit.secret))
+        self._last_valid.add(tokens.digest(visit.secret))
         visit.visitor = visitor
         _permit(visitor, need)
         if posted and api:
@@ -106,7 +106,7 @@ class AccessControl:
     def _explain(self, visit: Visit, error: AndonError, api: bool, stopping: bool) -> Response:
         statuses = {UsageError: 400, NotFound: 404}
         status = error.status if isinstance(error, HttpError) else statuses.get(type(error), 503)
-        if status == 503 and tokens.digest(visit.secret) not in self._familiar:
+        if status == 503 and tokens.digest(visit.secret) not in self._last_valid:
             error = HttpError(503, "the board cannot check tokens now. Run `andon status`.")
         message = printable(str(error), keep="\n")
         # A request that had reached the database may have been carried out.
@@ -118,7 +118,7 @@ class AccessControl:
             response = json_response({"error": said}, status)
         elif stopping:
             again = visit.url("/stop", scope=visit["scope"], reason=visit["reason"])
-            # After a refusal the old key is of no use. In doubt, it keeps the stop from being two.
+            # The stop may have been recorded after a 503, so a retry must have the same key.
             key = visit["key"] if status == 503 else uuid.uuid4()
             context = {"verdict": verdict, "message": message, "onward": again, "key": key}
             response = visit.page("not_stopped.html", status, status=status, **context)

@@ -1,17 +1,17 @@
 // Keeps a page current, and says so plainly when it cannot.
 "use strict";
 
-const PATIENCE = 5000;
+const TIMEOUT_MS = 5000;
 const main = document.getElementById("main");
 const lost = document.getElementById("lost");
-let heardAt = new Date();
+let refreshedAt = new Date();
 let timer = 0;
-let asking = false;
+let fetching = false;
 
 // A click must never answer a request other than the one that it was aimed at. So a request keeps
 // its place when it is answered or withdrawn, one that comes while another is shown must first be
 // acknowledged, and buttons that have only just appeared or moved wait a moment.
-const SETTLE = 700;
+const SETTLE_MS = 700;
 const requestsIn = (root) => [...root.querySelectorAll(".request")];
 const seen = new Set();
 const places = new WeakMap();
@@ -48,7 +48,7 @@ function settleButtons() {
     const enable = (on) => buttons.forEach((button) => (button.disabled = !on));
     clearTimeout(last?.timer);
     enable(false);
-    places.set(form, { place, timer: setTimeout(enable, SETTLE, true) });
+    places.set(form, { place, timer: setTimeout(enable, SETTLE_MS, true) });
   }
 }
 
@@ -108,24 +108,24 @@ function update(old, fresh) {
   patch(old, fresh);
 }
 
-function doubt(why) {
+function showStale(why) {
   document.body.classList.add("stale");
   document.title = "Not live · Andon";
-  document.getElementById("lost-since").textContent = heardAt.toLocaleTimeString();
+  document.getElementById("lost-since").textContent = refreshedAt.toLocaleTimeString();
   document.getElementById("lost-why").textContent = why;
   lost.hidden = false;
 }
 
 async function refresh() {
   clearTimeout(timer);
-  if (asking || !main.dataset.every) return;
-  // A hidden tab asks for nothing, and a sleeping phone could not.
-  if (Date.now() - heardAt > main.dataset.every * 1000 + PATIENCE && lost.hidden) doubt("");
+  if (fetching || !main.dataset.every) return;
+  // A hidden tab does not fetch, and a sleeping phone cannot, so the page may have grown old.
+  if (Date.now() - refreshedAt > main.dataset.every * 1000 + TIMEOUT_MS && lost.hidden) showStale("");
   const began = performance.now();
   if (!document.hidden) {
-    asking = true;
+    fetching = true;
     try {
-      const options = { headers: { "X-Andon-Live": "1" }, signal: AbortSignal.timeout(PATIENCE) };
+      const options = { headers: { "X-Andon-Live": "1" }, signal: AbortSignal.timeout(TIMEOUT_MS) };
       const response = await fetch(location.href, options);
       const text = await response.text();
       const page = new DOMParser().parseFromString(response.ok ? text : "", "text/html");
@@ -139,18 +139,18 @@ async function refresh() {
         document.title = page.title;
         document.body.classList.remove("stale");
         lost.hidden = true;
-        heardAt = new Date();
+        refreshedAt = new Date();
       } else {
         const ours = response.headers.get("Content-Type")?.startsWith("text/plain");
-        doubt(ours ? text : `The server answered ${response.status}.`);
+        showStale(ours ? text : `The server answered ${response.status}.`);
       }
     } catch {
-      doubt("The board does not answer.");
+      showStale("The board does not answer.");
     }
-    asking = false;
+    fetching = false;
   }
   // A database that is slow to answer is asked less often.
-  const rest = Math.min(10 * (performance.now() - began), PATIENCE - 1000);
+  const rest = Math.min(10 * (performance.now() - began), TIMEOUT_MS - 1000);
   timer = setTimeout(refresh, Math.max(main.dataset.every * 1000 || 0, rest));
 }
 

@@ -12,7 +12,7 @@ from andon.web.site import Visit
 
 MOST_SHOWN = 100
 FULLEST = 5
-# Of the accounts of one budget.
+# How many accounts of one budget are read.
 MOST_READ = 1000
 
 
@@ -24,7 +24,7 @@ def near(most: int) -> Op[list[Balance]]:
 async def show(visit: Visit) -> Response:
     named = [visit["scope"]] if visit["scope"] else None
     listed = await visit.site.jobs(budgets.budgets(named, fullest=0))
-    # Those of a kind and of everything are the ones that nobody would think to look up by name.
+    # Budgets on KIND:* and on all come first, as nobody would look them up by name.
     listed.sort(key=lambda budget: not (budget.scope.endswith("*") or budget.scope == ALL))
     shown = listed[:MOST_SHOWN]
     op = call_json(
@@ -47,6 +47,6 @@ async def save(visit: Visit) -> Response:
         await visit.site.jobs(budgets.set_budget(scope, {meter: visit["cap"]}, *options))
     except UsageError as error:
         return visit.page("budget_form.html", 400, meters=METERS, error=str(error))
-    uncarried = await visit.site.extra(budgets.uncarried(scope))
+    uncarried = await visit.site.optional(budgets.uncarried(scope))
     unknown = "yes" if uncarried and not isinstance(uncarried, AndonError) else None
     return visit.redirect("/budgets", saved=budgets.budget_name(scope), unknown=unknown)

@@ -108,7 +108,9 @@ async def change(visit: Visit) -> Response:
     if not (task := changes.get(visit["key"])):
         for key in [key for key, each in changes.items() if each.done()][:-REMEMBERED_CHANGES]:
             del changes[key]
-        work = visit.site.at_length(_change_all(action, filters, before, set(visit["ids"].split())))
+        work = visit.site.without_timeout(
+            _change_all(action, filters, before, set(visit["ids"].split()))
+        )
         changes[visit["key"]] = task = asyncio.create_task(work)
     changed, left = await asyncio.shield(task)
     outcome = {"retried" if action == "retry" else "cancelled": changed, "left": left or None}

@@ -1,4 +1,4 @@
-"""Observers that outlive a request. It takes a whole lease to establish an expiry."""
+"""Follows receipts in the background, as proving that a lease expired outlasts a request."""
 
 import asyncio
 import contextlib
@@ -67,11 +67,11 @@ class Observers:
         self._observations[epoch] = Observation(self._app, epoch, earlier)
         return self._observations[epoch]
 
-    async def receipt(self, epoch: int, patience: float = 0) -> Receipt:
-        """How the stop stands, after waiting up to `patience` for it to be final."""
+    async def receipt(self, epoch: int, wait: float = 0) -> Receipt:
+        """How the stop stands, after waiting up to `wait` for it to be final."""
         observation = self.watch(epoch)
-        if patience:
-            await asyncio.wait([observation.task], timeout=patience)
+        if wait:
+            await asyncio.wait([observation.task], timeout=wait)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(observation.reported.wait(), FIRST_LOOK_SECONDS)
         if observation.error or not observation.receipt:

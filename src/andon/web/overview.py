@@ -22,7 +22,7 @@ SPANS = 60
 MOST_APPROVALS = 100
 MOST_OBSERVED = 3
 MOST_BALANCES = 10
-GRAVE = ("blind", "cut_off", overdue.KIND)
+SEVERE = ("blind", "cut_off", overdue.KIND)
 
 
 @dataclass
@@ -42,9 +42,9 @@ async def show(visit: Visit) -> Response:
         return visit.redirect("/stop")
     site = visit.site
     status, complete = await _status(site)
-    spans = await site.extra(manage.throughput(STEP_SECONDS, SPANS)) if complete else []
-    pending = await site.extra(manage.count_approvals(MOST_APPROVALS)) if complete else 0
-    balances = await site.extra(budgets.near(MOST_BALANCES)) if complete else []
+    spans = await site.optional(manage.throughput(STEP_SECONDS, SPANS)) if complete else []
+    pending = await site.optional(manage.count_approvals(MOST_APPROVALS)) if complete else 0
+    balances = await site.optional(budgets.near(MOST_BALANCES)) if complete else []
     # Only an observer that stays can find that a silent executor's lease has run out.
     unconfirmed = [stop for stop in status.stops if stop.state is ReceiptState.RECORDED]
     for stop in unconfirmed[-MOST_OBSERVED:]:
@@ -59,7 +59,7 @@ async def show(visit: Visit) -> Response:
         problems=_grouped(status.problems),
         silent={problem_of(each): each for each in status.executors if each.silent},
         balances=[] if isinstance(balances, AndonError) else balances,
-        grave=GRAVE,
+        severe=SEVERE,
         zones=_zones(status.executors),
         charts={} if isinstance(spans, AndonError) else _charts(spans),
         minutes=STEP_SECONDS * SPANS // 60,
@@ -76,9 +76,9 @@ async def dismiss(visit: Visit) -> Response:
 
 
 async def _status(site: Site) -> tuple[Status, bool]:
-    """And whether it covers the queues. Without them, the executors and stops still show."""
+    """The status, and whether it has the queues. Executors and stops show even without them."""
     address = site.app.database.address
-    status = await site.extra(read_status(address))
+    status = await site.optional(read_status(address))
     if not isinstance(status, AndonError):
         return status, bool(status.queues) or not status.problems
     stops, _, of_stops = await site.stops(read_stops())
@@ -87,9 +87,9 @@ async def _status(site: Site) -> tuple[Status, bool]:
 
 
 def _headline(status: Status) -> tuple[str, str]:
-    """Green needs an executor that has proved itself. An empty board is no good news."""
+    """The tone and text of the banner. It is green only if a healthy executor is running."""
     if problems := _grouped(status.problems):
-        tone = "bad" if any(each.kind in GRAVE for each, *_ in problems) else "warn"
+        tone = "bad" if any(each.kind in SEVERE for each, *_ in problems) else "warn"
         return (
             tone,
             f"{words.count(len(problems), 'thing')} need{'s' * (len(problems) == 1)} a person",

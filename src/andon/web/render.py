@@ -18,7 +18,7 @@ from andon.queue import words
 
 LONGEST_SHOWN = 20_000
 
-# They are part of each page, so that nothing at all is served without a token but the sign-in form.
+# Inlined in each page, so that the sign-in form is the only thing served without a token.
 STYLE, SCRIPT = (
     Markup((resources.files("andon.web") / name).read_text("utf-8"))
     for name in ("board.css", "board.js")
@@ -60,7 +60,7 @@ def roughly(seconds: float) -> str:
 
 
 def offset(at: datetime, origin: datetime) -> Markup:
-    """From the origin, finely enough to tell what came first."""
+    """The time since `origin`, precise enough to tell what came first."""
     apart = (at - origin).total_seconds()
     return _time(at, ("\N{MINUS SIGN}" if apart < 0 else "+") + length_of_time(abs(apart)))
 
@@ -81,7 +81,7 @@ def compact(number: int) -> str:
 
 
 def figure(number: int, exact: bool = True) -> str:
-    """An estimate shows no more digits than it can vouch for."""
+    """An estimate is rounded to three digits."""
     if exact or not number:
         return f"{number:,}"
     return f"\N{ALMOST EQUAL TO}{round(number, min(3 - len(str(number)), 0)):,}"
@@ -93,7 +93,7 @@ def as_json(value: object, whole: bool = False) -> str:
 
 
 def clip(text: str) -> str:
-    """From the middle, as a traceback's last frames matter most."""
+    """Cut long text in the middle, as a traceback's last frames matter most."""
     if (left_out := len(text) - LONGEST_SHOWN) <= 0:
         return text
     half = LONGEST_SHOWN // 2
@@ -115,7 +115,7 @@ _templates = jinja2.Environment(
 )
 _templates.globals |= {"style": STYLE, "script": SCRIPT, "now": lambda: datetime.now(UTC)}
 _templates.globals |= {"amount": amount, "terms": terms}
-_templates.tests["trouble"] = lambda value: isinstance(value, AndonError)
+_templates.tests["error"] = lambda value: isinstance(value, AndonError)
 _templates.filters |= {
     "relative": relative,
     "offset": offset,

@@ -15,7 +15,7 @@ from andon.queue.job import JobState
 from andon.web.site import Visit
 
 MOST_JOBS = 500
-# Each may be on a page of its own, which has to come from disk.
+# Each call may cost a read from disk.
 MOST_CALLS = 10_000
 PAGE = 200
 DEEPEST_INDENT = 8

@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 import msgspec
+from markupsafe import Markup
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
@@ -21,8 +22,7 @@ from andon.web.observers import Observers
 from andon.web.tokens import Visitor
 
 PAGE_SECONDS = 10.0
-# For what a page can do without.
-EXTRA_SECONDS = 1.5
+OPTIONAL_SECONDS = 1.5
 
 
 async def within(seconds: float, pool: QueryRunner, op: Op[T]) -> T:
@@ -53,26 +53,26 @@ class Site:
         return Pool(self.app.database.url, size=1)
 
     async def jobs(self, op: Op[T]) -> T:
-        """On connections of their own, so that slow or locked jobs hold up no stop."""
+        """Run on the pool for jobs, so that slow or locked tables of jobs hold up no stop."""
         return await within(PAGE_SECONDS, self._jobs_pool, op)
 
-    async def at_length(self, op: Op[T]) -> T:
+    async def without_timeout(self, op: Op[T]) -> T:
         """For a change to many jobs, which takes as many short statements as it needs."""
         return await self._jobs_pool.arun(op)
 
     async def urgent(self, op: Op[T]) -> T:
-        """On the connections that stops are made on, which nothing slow ever uses."""
+        """Run on the pool that makes stops, which nothing slow ever uses."""
         return await within(PAGE_SECONDS, self.app.database.urgent, op)
 
-    async def extra(self, op: Op[T]) -> T | AndonError:
-        """Something about the jobs, or why it cannot be had at once."""
+    async def optional(self, op: Op[T]) -> T | AndonError:
+        """Read something that a page can do without. An error is returned, not raised."""
         try:
-            return await within(EXTRA_SECONDS, self._jobs_pool, op)
+            return await within(OPTIONAL_SECONDS, self._jobs_pool, op)
         except (Blind, DatabaseError, SetupError) as error:
             return error
 
     async def stops(self, op: Op[T]) -> T:
-        """For reading stops and executors. Making a stop has its own connections again."""
+        """Run on the pool for reading stops and executors."""
         return await within(PAGE_SECONDS, self._stops_pool, op)
 
 
@@ -90,7 +90,7 @@ class Visit:
         self.stop_sent = False
         # The query's values and, once read, the body's.
         self.values: dict[str, Any] = dict(request.query_params)
-        # The page's own script is asking, for a fresh copy.
+        # The request comes from board.js, which refreshes the page.
         self.polling = "x-andon-live" in request.headers
 
     def __getitem__(self, name: str) -> str:
@@ -113,6 +113,10 @@ class Visit:
     @property
     def csrf(self) -> str:
         return hmac.new(self.secret.encode(), b"andon form", "sha256").hexdigest()
+
+    @property
+    def csrf_field(self) -> Markup:
+        return Markup('<input type="hidden" name="csrf" value="{}">').format(self.csrf)
 
     @property
     def cookie(self) -> str:

@@ -58,7 +58,7 @@ class SpendSeries:
 
 
 class SpendChart:
-    """Stacked bars, one for each span of time, with a colour for each of the dearest names."""
+    """Stacked bars, one for each span of time, with a colour for each of the costliest names."""
 
     def __init__(self, cells: list[SpendCell], times: list[datetime]) -> None:
         named: dict[str | None, SpendSeries] = {}

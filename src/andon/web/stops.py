@@ -41,7 +41,7 @@ class TimelineEntry:
     tone: str
     subject: str
     text: str
-    # A stage of the receipt, as against one executor's or action's.
+    # It is a stage of the receipt, not an event of one executor.
     stage: bool = False
 
 
@@ -49,9 +49,9 @@ async def choose(visit: Visit) -> Response:
     status = await visit.site.stops(stop_status.read())
     if visit["scope"]:
         return await _confirm(visit, status, scopes.scope(visit["scope"]))
-    listed = await visit.site.extra(manage.known_scopes())
+    listed = await visit.site.optional(manage.known_scopes())
     if status.stops and not isinstance(listed, AndonError):
-        current = await visit.site.extra(current_stops())
+        current = await visit.site.optional(current_stops())
         status = status if isinstance(current, AndonError) else current
     known = [] if isinstance(listed, AndonError) else listed
     busiest = sorted(known, key=lambda each: (-each.executors, -each.jobs))[:MOST_SCOPES]
@@ -65,10 +65,10 @@ async def choose(visit: Visit) -> Response:
 
 async def _confirm(visit: Visit, status: StopStatus, scope: str) -> Response:
     executors = carrying(status, scope)
-    backlog = await visit.site.extra(manage.backlog(scope))
+    backlog = await visit.site.optional(manage.backlog(scope))
     near = None
     if not (executors or isinstance(backlog, AndonError) or backlog.running or backlog.queued):
-        listed = await visit.site.extra(manage.known_scopes())
+        listed = await visit.site.optional(manage.known_scopes())
         names = [scope] if isinstance(listed, AndonError) else [each.scope for each in listed]
         if scope not in (scopes.ALL, *names):
             near = manage.closest(scope, names[:2000])
@@ -108,10 +108,10 @@ async def api_stop(visit: Visit) -> Response:
     except msgspec.ValidationError as error:
         raise UsageError(f"{error}.") from None
     timeout = API_WAIT if asked.timeout is None else seconds(asked.timeout, "timeout")
-    patience, key = min(timeout, LONGEST_API_WAIT), None if asked.key is None else str(asked.key)
+    wait, key = min(timeout, LONGEST_API_WAIT), None if asked.key is None else str(asked.key)
     epoch = await _record(visit, asked.scope, asked.reason or "", key)
     try:
-        return json_response(await visit.site.observers.receipt(epoch, patience))
+        return json_response(await visit.site.observers.receipt(epoch, wait))
     except AndonError as error:
         # The stop is in force, whatever became of its receipt.
         recorded = {"epoch": epoch, "scope": scopes.scope(asked.scope), "state": "recorded"}
@@ -124,7 +124,7 @@ async def api_receipt(visit: Visit) -> Response:
 
 async def receipt(visit: Visit) -> Response:
     found = await visit.site.observers.receipt(visit.number("epoch"))
-    actions = await visit.site.extra(commands.actions(found.epoch))
+    actions = await visit.site.optional(commands.actions(found.epoch))
     backlog, others = None, list[StopInForce]()
     if found.lifted_at:
         status = await visit.site.stops(stop_status.read())
@@ -146,7 +146,7 @@ async def _without_stop(
     visit: Visit, status: StopStatus, scope: str, epoch: int
 ) -> tuple[StopBacklog | AndonError, list[StopInForce]]:
     """How a stop's jobs stand without it, and the other stops that hold any of its work."""
-    backlog = await visit.site.extra(backlogs.of_stop(epoch))
+    backlog = await visit.site.optional(backlogs.of_stop(epoch))
     counted = None if isinstance(backlog, AndonError) else backlog
     return backlog, backlogs.other_stops(status, scope, epoch, counted)
 
@@ -162,8 +162,8 @@ def _timeline(receipt: Receipt) -> list[TimelineEntry]:
         # One report can say both. Its two times are then microseconds apart.
         if heard and (not ended or (ended - heard).total_seconds() > 0.001):
             events.append(TimelineEntry(heard, "warn", each.name, "acknowledged"))
-        if each.stopped_at:
-            events.append(TimelineEntry(each.stopped_at, "good", each.name, "is clear"))
+        if ended:
+            events.append(TimelineEntry(ended, "good", each.name, "has none of the work left"))
         if each.outcome is Outcome.EXPIRED and each.expired_at:
             events.append(
                 TimelineEntry(each.expired_at, "bad", each.name, "fell silent; its lease ran out")
@@ -201,7 +201,7 @@ async def resume(visit: Visit) -> Response:
         requeued = len(await site.jobs(manage.resume_and_requeue(*given))) or None
     await site.urgent(commands.resume(*given))
     # An observer that is still at work needs one more look to see it.
-    await site.observers.receipt(epoch, patience=1)
+    await site.observers.receipt(epoch, wait=1)
     return visit.redirect(f"/stops/{epoch}", requeued=requeued)
 
 
