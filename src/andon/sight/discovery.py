@@ -6,6 +6,7 @@ from collections.abc import Collection
 from andon.db.ops import Op, Query
 from andon.sight import presets
 from andon.sight.claim import RUNNING, WAITING
+from andon.sight.known_queues import PRESETS
 from andon.sight.sql import plpgsql
 from andon.sight.sql.catalog import Relation, Trigger
 from andon.sight.sql.syntax import joined, strings, text, tokens
@@ -33,7 +34,7 @@ WORKER_MARK = re.compile(
 )
 
 # Every queue in these is a known one.
-KNOWN_SCHEMAS = {"andon", "pgmq", *(each.home for each in presets.PRESETS)}
+KNOWN_SCHEMAS = {"andon", "pgmq", *(each.home for each in PRESETS)}
 # The words of a trigger's condition that asks only which command fired it.
 ABOUT_THE_COMMAND = {*"(),=", "<>", "!=", "tg_op", "in", "and", "or", "is", "not", "true"}
 

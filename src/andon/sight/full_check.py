@@ -25,6 +25,7 @@ from andon.sight.checks import (
 from andon.sight.checks.claim_functions import JobFunction
 from andon.sight.claim import Claim
 from andon.sight.context import CheckContext, CheckHistory, ConnectionFacts, WatchOptions
+from andon.sight.known_queues import DELETES
 from andon.sight.result import PASSED, CheckResult, merged, worst, worst_result
 from andon.sight.sql import catalog
 from andon.sight.sql.catalog import Relation
@@ -132,7 +133,7 @@ class FullCheck:
         # A worker that has a function to finish its jobs with needs no DELETE of its own.
         undeclared = options.writes is None and not claim_functions.can_delete(found)
         if deletes := undeclared and not options.via and deletion.is_implied(context, table):
-            context.options = dataclasses.replace(options, writes=presets.DELETES)
+            context.options = dataclasses.replace(options, writes=DELETES)
         granted = access.is_granted(context, layers)
         functions = found if options.via else [] if granted else claim_functions.instead(found)
         direct = not functions

@@ -10,7 +10,7 @@ from andon.sight.access_path import Layer
 from andon.sight.checks import access
 from andon.sight.claim import RUNNING, STATUS_COLUMN, WAITING, Claim
 from andon.sight.context import CheckContext
-from andon.sight.presets import DELETES
+from andon.sight.known_queues import DELETES
 from andon.sight.result import PASSED, CheckResult, as_a_doubt
 from andon.sight.sql.catalog import Column, Relation
 from andon.sight.sql.syntax import columns_of, strings, tokens

@@ -8,7 +8,7 @@ from andon.sight.checks import access, other_tables
 from andon.sight.checks.other_tables import TableNeed
 from andon.sight.claim import Claim
 from andon.sight.context import CheckContext, CheckHistory, OtherWrite
-from andon.sight.presets import Companion, Preset
+from andon.sight.known_queues import Companion, Preset
 from andon.sight.result import PASSED, CheckResult, Dependencies, merged
 from andon.sight.sql import catalog
 from andon.sight.sql.catalog import NamedTable

@@ -26,8 +26,10 @@ Plan = dict[str, Any]
 
 @functools.cache
 def _statements() -> dict[str, str]:
-    source = files(__package__).joinpath("queries.sql").read_text()
-    parts = re.split(r"(?m)^-- name: (\w+)\n", source)[1:]
+    parts = []
+    for file in files(__package__).joinpath("queries").iterdir():
+        if file.name.endswith(".sql"):
+            parts += re.split(r"(?m)^-- name: (\w+)\n", file.read_text())[1:]
     return {
         name: re.sub(r"(?m)^ *--.*\n|^ +", "", body).strip().rstrip(";")
         for name, body in zip(parts[::2], parts[1::2], strict=True)
@@ -35,7 +37,8 @@ def _statements() -> dict[str, str]:
 
 
 def sql(name: str, /, **fragments: object) -> str:
-    """A statement of queries.sql, with its `{fragments}` filled in."""
+    """A statement from `queries/`. Its `{fragments}` take what cannot be a parameter: names and
+    conditions."""
     return _statements()[name].format_map(fragments)
 
 
