@@ -12,8 +12,8 @@ from andon.sight.sql.summary import ASKS_OF_THE_ROLE
 from andon.sight.sql.syntax import (
     ROW,
     Tokens,
+    as_role,
     columns_of,
-    literal,
     on_row,
     quoted,
     split,
@@ -28,12 +28,12 @@ SIMPLE = {"targetList", "fromClause", "whereClause", "sortClause", "limitOption"
 
 @dataclass(frozen=True)
 class Layer:
-    """A relation on the way, as seen by the role that counts there."""
+    """One view or table of the path, as seen by the role whose privileges apply to it."""
 
     relation: Relation
     # The name that each of its columns has at the top, where the worker's conditions apply.
     exposed: Mapping[str, str]
-    # Who CURRENT_USER is, and how the role came to count.
+    # Who CURRENT_USER is, and why another role's privileges apply, if they do.
     caller: str
     reason: str = ""
     function: Caller | None = None
@@ -41,7 +41,13 @@ class Layer:
     # A view's own WHERE.
     where: Tokens = ()
 
+    @property
+    def who(self) -> str:
+        """The role, as the subject of a cause."""
+        return f'role "{self.relation.bare_role}"' + (f", {self.reason}," if self.reason else "")
+
     def lift(self, words: Tokens, row: str = ROW) -> Tokens:
+        """Give a condition's columns the names that they have at the top."""
         names = {
             name: (row, ".", self.exposed.get(name) or quoted(f"{self.relation.oid} {name}"))
             for name in columns_of(words, row) & self.relation.column.keys()
@@ -60,12 +66,9 @@ class Layer:
             return RowCondition(words)
         if function.changes_settings:
             return RowCondition(words, lambda _: True)
-        owner = dict.fromkeys(
-            ("current_user", "current_role"), (literal(self.caller), "::", "name")
-        )
         personal = {f.name for each in self.relation.policies for f in each.functions if f.personal}
         return RowCondition(
-            tuple(new for word in words for new in owner.get(word.lower(), (word,))),
+            as_role(words, self.caller),
             lambda part: any(
                 word.lower() == "select" or word in personal or ASKS_OF_THE_ROLE.fullmatch(word)
                 for word in part

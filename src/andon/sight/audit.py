@@ -44,7 +44,7 @@ class AuditReport(NamedTuple):
 
 
 class TableKind(Enum):
-    """This is what an audit of every table takes one of them for."""
+    """How an audit of every table classifies one of them."""
 
     QUEUE = auto()
     # A well-known queue needs it.
@@ -56,7 +56,7 @@ class TableKind(Enum):
 
 
 class Audit:
-    """An audit checks one table, or all of them, from outside the worker and as its role."""
+    """Checks one table, or all of them, from outside the worker and as its role."""
 
     def __init__(
         self, options: WatchOptions, role: str | None, settings: Mapping[str, str]
@@ -76,7 +76,7 @@ class Audit:
     def _run(self, connection: CheckConnection, queues_only: bool) -> Op[AuditReport]:
         plain = CheckTransaction(connection, limits(self._options))
         transaction = CheckTransaction(
-            connection, [*limits(self._options), *(yield from plain.run(self._become(plain)))]
+            connection, [*limits(self._options), *(yield from plain.run(self._impersonate(plain)))]
         )
         if self._options.table != EVERY_TABLE:
             return AuditReport([(yield from self._one(transaction, self._options))])
@@ -265,7 +265,7 @@ class Audit:
         check = FullCheck(transaction, options, self._histories[options.table], relation, follower)
         return TableFinding((yield from check.run()), check.relation)
 
-    def _become(self, transaction: CheckTransaction) -> Op[list[str]]:
+    def _impersonate(self, transaction: CheckTransaction) -> Op[list[str]]:
         """The statements that give a transaction the worker's role and settings."""
         settings, role = {}, None
         if self._role:

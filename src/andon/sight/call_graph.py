@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from andon.db.ops import Op
 from andon.sight.sql import catalog
-from andon.sight.sql.catalog import Function, NamedTable, Relation
+from andon.sight.sql.catalog import Function, NamedTable, Relation, Trigger
 from andon.sight.sql.summary import DYNAMIC, FunctionCall, SqlSummary, TableUse
 from andon.sight.sql.syntax import split, text, tokens, unquoted
 
@@ -45,6 +45,10 @@ class Caller:
             self.changes_settings or any("." in each for each in own),
             row_security.lower() in ("on", "true", "yes", "1"),
         )
+
+    def in_trigger(self, trigger: Trigger) -> "Caller":
+        owner = trigger.bare_owner if trigger.definer else None
+        return self.entering(trigger.function, owner, trigger.settings)
 
     def meaning(self, schema: str, candidates: Sequence[Named]) -> list[Named]:
         """Those of several objects of one name that it may mean here, the likeliest first."""
@@ -132,6 +136,13 @@ class CallFollower:
         graph = yield from self.follow(function.summary, inside, queue, f"function {function.name}")
         graph.bodies.insert(0, (function, inside))
         return graph
+
+    def follow_trigger(
+        self, trigger: Trigger, sql: SqlSummary, caller: Caller, queue: Relation
+    ) -> Op[CallGraph]:
+        """`sql` is all or part of the trigger's function, and `caller` is the one inside it."""
+        own = [name for name in trigger.transition_tables if name]
+        return self.follow(sql, caller, queue, f"function {trigger.function}", own)
 
     def follow(
         self,

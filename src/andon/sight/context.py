@@ -33,11 +33,11 @@ class WatchOptions:
     timeout: float = 2.0
     # Commands that a known queue runs on its table beside the claim and the completion.
     also: tuple[str, ...] = ()
-    # The view was found, not named, so nothing says that the worker wants rows that it leaves out.
+    # The audit found this view by itself, so rows that its filter leaves out are no fault.
     trusts_view: bool = False
     # The table was named as `ONLY jobs`.
     without_children: bool = False
-    # An audit chose its role on purpose, and gets no second check.
+    # An audit runs outside the worker, as a role that the user chose, and may check only once.
     auditing: bool = False
     after_empty_poll: bool = False
 
@@ -57,7 +57,7 @@ class WatchOptions:
 
 
 class ConnectionFacts(NamedTuple):
-    """These are the role, server and transaction of the connection being checked."""
+    """The role, server and transaction of the connection being checked."""
 
     role: str
     login: str
@@ -110,7 +110,7 @@ class OtherWrite(NamedTuple):
 
 @dataclass
 class CheckContext:
-    """The context holds what every part of one full check needs to know."""
+    """The state that all parts of one full check share."""
 
     transaction: CheckTransaction
     options: WatchOptions
@@ -150,6 +150,11 @@ class CheckContext:
         """The rows that a claim should get at this moment."""
         wanted = self.options.wanted_now
         return f"{wanted} AND NOT ({self.held_back})" if self.held_back else wanted
+
+    @property
+    def audits_by_set_role(self) -> bool:
+        """If so, SESSION_USER is the auditor's login and not the worker's."""
+        return self.options.auditing and self.environment.role != self.environment.login
 
     @property
     def caller(self) -> Caller:

@@ -20,6 +20,7 @@ RESET_ROLE = "SET ROLE NONE;"
 TERMINATE = (
     "SELECT pg_terminate_backend(pid, 5000) FROM pg_locks WHERE pid = %s AND virtualxid = %s;"
 )
+END_IT = "Have that transaction end. If it is forgotten, this rolls it back:"
 GIVE_A_CANARY = "Or give a canary: a query that returns a row only if the claim can work."
 USE_OWN_KEY = "Connect with the service key, or as a role of the worker's own."
 
@@ -84,11 +85,7 @@ def grant(role: str, relation: str, commands: Iterable[str]) -> str:
 
 
 def allow(
-    role: str,
-    relation: str,
-    commands: Iterable[str] = ("all",),
-    rows: str = "true",
-    taken: Collection[str] = (),
+    role: str, relation: str, commands: Iterable[str], rows: str, taken: Collection[str]
 ) -> str:
     """Permissive policies for this role alone. `taken` are the names of the existing ones."""
     statements = []
@@ -106,12 +103,17 @@ def allow(
     return lines(*statements)
 
 
-def exempt(role: str, relation: str, policy: "Policy", rows: str = "true") -> str:
+def exempt(role: str, relation: str, policy: "Policy", rows: str) -> str:
     """Let one role past a restrictive policy, which no permissive policy can do."""
     who = f"CURRENT_USER = {literal(role)}" + ("" if rows == "true" else f" AND ({rows})")
     clauses = (("USING", policy.using), ("WITH CHECK", policy.check))
     changed = " ".join(f"{clause} ({who} OR {old})" for clause, old in clauses if old)
     return f"ALTER POLICY {policy.name} ON {relation} {changed};"
+
+
+def set_in_poll(settings: Iterable[str], *, auditing: bool) -> str:
+    hint = "\nIf the worker does, tell the audit with --set." if auditing else ""
+    return f"Or set {', '.join(settings)} inside the transaction of each poll.{hint}"
 
 
 def bypass(role: str) -> str:
@@ -140,10 +142,11 @@ def skip_trigger(role: str, trigger: "Trigger") -> str:
 
 def end_transaction(pid: int, transaction: str) -> str:
     """It names the transaction too, so that it harms nobody if it is run too late."""
-    return lines(
-        advice("Have that transaction end. If it is forgotten, this rolls it back:"),
-        TERMINATE % (pid, literal(transaction)),
-    )
+    return lines(advice(END_IT), TERMINATE % (pid, literal(transaction)))
+
+
+def end_prepared(name: str) -> str:
+    return lines(advice(END_IT), f"ROLLBACK PREPARED {literal(name)};")
 
 
 def find_lock_holders(relation: str) -> str:

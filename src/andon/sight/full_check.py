@@ -38,7 +38,7 @@ BY_INDEX = ("SET LOCAL enable_seqscan = off", "SET LOCAL jit = off")
 
 
 class FullCheck:
-    """A full check runs every check on one table, and reaches a verdict."""
+    """Runs every check on one table, and reaches a verdict."""
 
     def __init__(
         self,
@@ -135,10 +135,10 @@ class FullCheck:
         if deletes := undeclared and not options.via and deletion.is_implied(context, table):
             context.options = dataclasses.replace(options, writes=DELETES)
         granted = access.is_granted(context, layers)
-        functions = found if options.via else [] if granted else claim_functions.instead(found)
+        functions = found if options.via else [] if granted else claim_functions.required(found)
         direct = not functions
         if direct:
-            functions = claim_functions.beside(found)
+            functions = claim_functions.maybe_used(found)
         readable = direct or (
             relation.schema_usable
             and all("select" in each.relation.granted for each in layers)
@@ -150,7 +150,7 @@ class FullCheck:
             of_library = yield from libraries.check(context, claim)
             results += ((yield from access.check(context, layers, claim, sees=True)), of_library)
         through = yield from claim_functions.check(
-            context, functions, layers, claim, direct=direct, sees=readable
+            context, functions, claim, direct=direct, sees=readable
         )
         result = merged(*results, through, (yield from other_tables.in_conditions(context)))
         result = merged(result, (yield from other_triggers.check(context)))
@@ -174,7 +174,7 @@ class FullCheck:
         if result.verdict and (_is_blind(result) or not readable):
             return result.verdict
         if not readable:
-            return (yield from _unseen(context, table, functions))
+            return (yield from _without_reading_rows(context, table, functions))
         sample = yield from stuck_rows.sample_statuses(context, claim)
         if sample and undeclared and direct and not deletes:
             past = yield from deletion.check_by_history(context, layers, claim, sample)
@@ -232,7 +232,7 @@ def _mentioned(layer: Layer) -> list[str]:
     return [value for source in sources for value in strings(tokens(source))]
 
 
-def _unseen(
+def _without_reading_rows(
     context: CheckContext, table: Relation, functions: Sequence[JobFunction]
 ) -> Op[Verdict]:
     """Sight is proven, but only the claim itself could tell whether jobs are due."""

@@ -226,7 +226,8 @@ SOLID_QUEUE = Preset(
     name=r"\.solid_queue_jobs$",
     needs="scheduled_at finished_at",
     signature="class_name active_job_id concurrency_key",
-    due="finished_at IS NULL AND (scheduled_at IS NULL OR scheduled_at <= (now() AT TIME ZONE 'UTC'))",
+    due="finished_at IS NULL "
+    "AND (scheduled_at IS NULL OR scheduled_at <= (now() AT TIME ZONE 'UTC'))",
     claim="finished_at = now()",
     companions=(
         Companion("solid_queue_ready_executions", "select lock delete", "insert"),

@@ -11,14 +11,14 @@ MOST_COMPARED = 10_000
 LONGEST_NAME = 63
 
 
-def _qualified(label: str, name: str, schema: str = "public") -> tuple[str, str]:
+def _qualified(label: str, name: str) -> tuple[str, str]:
     parts = split(tokens(name), ".")
     if len(parts) > 2 or not all(
         len(part) == 1 and (part[0].isidentifier() or part[0][0] == '"' == part[0][-1] != part[0])
         for part in parts
     ):
         raise UsageError(f"{name!r} is not the name of a {label}. Write NAME or SCHEMA.NAME.")
-    *_, schema, bare = [schema, *(unquoted(part[0]) for part in parts)]
+    *_, schema, bare = ["public", *(unquoted(part[0]) for part in parts)]
     return schema, bare
 
 

@@ -96,9 +96,8 @@ def _unwritable(context: CheckContext, top: Layer, claim: Claim) -> Verdict | No
 
 
 def _needs_the_login(context: CheckContext, found: Sequence[Requirement]) -> Verdict | None:
-    """An audit takes on a role with SET ROLE, which leaves SESSION_USER as it was."""
     role = context.environment.role
-    if context.options.auditing and role != context.environment.login:
+    if context.audits_by_set_role:
         for each in found:
             if "session_user" in lower(each.condition.words):
                 advice = fixes.advice(f'Run the audit logged in as "{role}".')
@@ -113,14 +112,13 @@ def _ungranted(
     for layer in layers:
         relation, lacking = layer.relation, _lacks(context, layer, layers[0])
         role = relation.bare_role
-        who = f'role "{role}"' + (f", {layer.reason}," if layer.reason else "")
         if "usage" in lacking:
             lacking.remove("usage")
-            causes.append(f"{who} has no USAGE privilege on schema {relation.schema}")
+            causes.append(f"{layer.who} has no USAGE privilege on schema {relation.schema}")
             grants.append(fixes.grant(role, f"SCHEMA {relation.schema}", ["usage"]))
         if lacking:
             commands = " or ".join(lacking).upper()
-            causes.append(f"{who} has no {commands} privilege on {relation.name}")
+            causes.append(f"{layer.who} has no {commands} privilege on {relation.name}")
             grants.append(fixes.grant(role, relation.name, lacking))
         if role in fixes.SHARED_ROLES and causes:
             return context.blind("; ".join(causes), fixes.wrong_key(role))

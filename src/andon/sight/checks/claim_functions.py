@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from andon.db.ops import Op
 from andon.errors import UsageError
 from andon.sight import access_path, fixes, presets
-from andon.sight.access_path import Layer
 from andon.sight.call_graph import Caller, CallFollower, CallGraph, TableAccess, pgmq_uses
 from andon.sight.checks import access, guards, other_tables
 from andon.sight.claim import RUNNING, STATUS_COLUMN, WAITING, Claim
@@ -29,7 +28,7 @@ MAINTAINS = re.compile(r"(?i)purge|prune|clean|reap|requeue|reclaim|rescue|reset
 
 @dataclass(frozen=True)
 class JobFunction:
-    """A job function is one that changes the rows of the jobs table, itself or through others."""
+    """A function that changes the rows of the jobs table, itself or through others."""
 
     function: Function
     graph: CallGraph
@@ -160,13 +159,13 @@ def can_delete(found: Sequence[JobFunction]) -> bool:
     return any(write.use.command == "delete" and write.caller.definer for write in writes)
 
 
-def beside(found: Sequence[JobFunction]) -> list[JobFunction]:
+def maybe_used(found: Sequence[JobFunction]) -> list[JobFunction]:
     """Those that a worker may be using, though it is taken to write to the table itself."""
     usable = [each for each in found if each.function.executable and each.certain]
     return usable if any(each.claims for each in usable) else []
 
 
-def instead(found: Sequence[JobFunction]) -> list[JobFunction]:
+def required(found: Sequence[JobFunction]) -> list[JobFunction]:
     """Those that a worker must be using, since it may not write to the table itself."""
     definers = [each for each in found if each.definer]
     usable = [each for each in definers if each.function.executable]
@@ -185,13 +184,12 @@ def instead(found: Sequence[JobFunction]) -> list[JobFunction]:
 def check(
     context: CheckContext,
     functions: Sequence[JobFunction],
-    layers: Sequence[Layer],
     claim: Claim,
     *,
     direct: bool,
     sees: bool,
 ) -> Op[CheckResult]:
-    """With `direct`, the worker's own access to `layers` is checked too, so it may use none."""
+    """With `direct`, the worker's own access to the table is checked too, so it may use none."""
     results, checked = [], set()
     for each in functions:
         function, relation = each.function, context.relation

@@ -14,7 +14,7 @@ from andon.sight.sql.parser import Tree
 from andon.sight.sql.plpgsql import UNKNOWN_OF_THE_ROLE, FunctionAction
 from andon.sight.sql.solver import RowCondition, Solver
 from andon.sight.sql.summary import DYNAMIC, RowFilter, SqlSummary
-from andon.sight.sql.syntax import Tokens, calls_function, joined, literal, text, unquoted
+from andon.sight.sql.syntax import Tokens, as_role, calls_function, joined, literal, text, unquoted
 from andon.sight.sql.transaction import sql
 from andon.sight.verdict import State
 
@@ -30,8 +30,7 @@ class CallerConditions:
         self.words = ROLE_WORDS | {"current_setting", UNKNOWN_OF_THE_ROLE}
         # What a check must not call, since it writes, or would answer for another role.
         self._closed = {"select", "pg_has_role"} if caller.definer else set()
-        # An audit takes on a role with SET ROLE, which leaves SESSION_USER as it was.
-        if context.options.auditing and context.environment.role != context.environment.login:
+        if context.audits_by_set_role:
             self._closed.add("session_user")
         self._answers = Dependencies()
 
@@ -61,9 +60,7 @@ class CallerConditions:
         if when == ("true",):
             return True
         if self._caller.definer:
-            owner = (literal(self._caller.role), "::", "name")
-            roles = dict.fromkeys(("current_user", "current_role"), owner)
-            when = tuple(new for word in when for new in roles.get(word, (word,)))
+            when = as_role(when, self._caller.role)
         [tree] = yield from self._solver.trees([RowCondition(when, self._cannot_ask)])
         if not self._solver.possible(tree):
             return False
@@ -169,8 +166,7 @@ class CallerConditions:
         settings = sorted(self._graph.settings_read - {DYNAMIC})
         advice = ["Let this role through in that code, or connect as a role that it accepts."]
         if settings:
-            advice.append(f"Or set {', '.join(settings)} inside the transaction of each poll.")
-            advice += ["If the worker does, tell the audit with --set."] * context.options.auditing
+            advice.append(fixes.set_in_poll(settings, auditing=context.options.auditing))
         if state is State.UNPROVEN:
             if context.options.canary:
                 return CheckResult()

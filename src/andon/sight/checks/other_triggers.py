@@ -4,13 +4,12 @@ import dataclasses
 
 from andon.db.ops import Op
 from andon.sight import fixes
-from andon.sight.call_graph import Caller, CallGraph
 from andon.sight.checks import guards, other_tables
 from andon.sight.checks.guards import CallerConditions
 from andon.sight.checks.triggers import HARMLESS
 from andon.sight.context import CheckContext, OtherWrite
 from andon.sight.result import PASSED, CheckResult, Dependencies, as_a_doubt, merged, trigger_values
-from andon.sight.sql import parser, plpgsql, summary
+from andon.sight.sql import parser, plpgsql
 from andon.sight.sql.catalog import Trigger
 from andon.sight.sql.plpgsql import FunctionAction
 from andon.sight.sql.row_changes import changes_settled
@@ -63,10 +62,8 @@ def _of_trigger(context: CheckContext, trigger: Trigger, write: OtherWrite) -> O
         )
         unread = f"{name} cannot be read, and fires on the {command}"
         return PASSED if harmless else _doubt(context, unread)
-    owner = trigger.bare_owner if trigger.definer else None
-    caller = write.caller.entering(trigger.function, owner, trigger.settings)
-    whole = summary.of_function(trigger.source, trigger.language, plpgsql.SIGNATURE)
-    graph = yield from _follow(context, trigger, whole, caller)
+    caller, follow = write.caller.in_trigger(trigger), context.follower.follow_trigger
+    graph = yield from follow(trigger, trigger.summary, caller, context.relation)
     conditions = CallerConditions(context, graph, caller)
     yield from conditions.learn_functions()
     try:
@@ -94,7 +91,7 @@ def _of_trigger(context: CheckContext, trigger: Trigger, write: OtherWrite) -> O
             settles = "tg_op" in when or conditions.matters_in(when)
             if settles and (yield from conditions.holds(action.when)) is False:
                 continue
-            own = yield from _follow(context, trigger, action.sql, caller)
+            own = yield from follow(trigger, action.sql, caller, context.relation)
             needs = yield from other_tables.of_graph(context, own, name, errors_only=True)
             guarded = yield from guards.of_functions(context, own)
             results += (
@@ -102,14 +99,6 @@ def _of_trigger(context: CheckContext, trigger: Trigger, write: OtherWrite) -> O
                 other_tables.not_understood(context, own),
             )
     return merged(*results, (yield from conditions.passed()))
-
-
-def _follow(
-    context: CheckContext, trigger: Trigger, part: summary.SqlSummary, caller: Caller
-) -> Op[CallGraph]:
-    own = [name for name in trigger.transition_tables if name]
-    source = f"function {trigger.function}"
-    return (yield from context.follower.follow(part, caller, context.relation, source, own))
 
 
 def _for_write(when: Tokens, write: OtherWrite) -> Tokens:

@@ -30,7 +30,7 @@ DECLARE_CLAIM = """If a claim is not as assumed, declare it: claim="status = 'bu
 
 
 class RequirementCheck:
-    """This check finds out whether the due rows meet every requirement on their way."""
+    """Finds out whether the due rows meet every requirement on their way."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class RequirementCheck:
         # A policy FOR ALL makes several requirements.
         alike: dict[tuple[Tokens, bool, int], RowCondition] = {}
         for requirement in self._requirements:
-            alike.setdefault(_likeness(requirement), requirement.condition)
+            alike.setdefault(_identity(requirement), requirement.condition)
         wanted, *trees = yield from solver.trees(
             [RowCondition(context.wanted or TRUE), *alike.values()]
         )
@@ -63,14 +63,14 @@ class RequirementCheck:
         if not solver.possible(wanted):
             return CheckResult(self._nothing_wanted())
         failing = {
-            likeness: tree
-            for likeness, tree in zip(alike, trees, strict=True)
+            identity: tree
+            for identity, tree in zip(alike, trees, strict=True)
             if solver.possible(wanted, logic.fails(tree))
         }
         self._trees = {
-            each: failing[_likeness(each)]
+            each: failing[_identity(each)]
             for each in self._requirements
-            if _likeness(each) in failing
+            if _identity(each) in failing
         }
         if not self._trees:
             values = None if context.options.auditing else (yield from solver.present_values())
@@ -79,7 +79,7 @@ class RequirementCheck:
             return CheckResult(None, Dependencies(values=values, evaluated=True))
         # The requirements that no due job at all can meet.
         impossible = {key for key, tree in failing.items() if not solver.possible(wanted, tree)}
-        closed = [each for each in self._trees if _likeness(each) in impossible]
+        closed = [each for each in self._trees if _identity(each) in impossible]
         sure = [each for each in self._trees if each.sure]
         if first := [each for each in closed if each.sure][:1]:
             return CheckResult((yield from self._found(first, "none")))
@@ -227,9 +227,7 @@ class RequirementCheck:
 
     def _who(self, requirement: Requirement) -> str:
         layer = requirement.layer
-        if not requirement.command:
-            return f'role "{layer.caller}"'
-        return f'role "{layer.relation.bare_role}"' + (f", {layer.reason}," if layer.reason else "")
+        return layer.who if requirement.command else f'role "{layer.caller}"'
 
     def _doubt(self, requirements: Sequence[Requirement], why: str = "") -> Verdict | None:
         if self._context.options.trial and self._sees:
@@ -271,7 +269,7 @@ class RequirementCheck:
                 "A worker that connects directly has none, and is blind."
             )
             return context.unproven(cause, fixes.advice(advice))
-        if requirement.command and (yield from self._role_left_behind(requirement)):
+        if requirement.command and (yield from self._set_role_leaked(requirement)):
             login = context.environment.login
             cause += f'. The connection logged in as "{login}", and a SET ROLE is in force'
             where = (
@@ -298,7 +296,7 @@ class RequirementCheck:
         [(claims,)] = yield from context.transaction.fetch(sql("request_claims"))
         return not claims
 
-    def _role_left_behind(self, requirement: Requirement) -> Op[bool]:
+    def _set_role_leaked(self, requirement: Requirement) -> Op[bool]:
         environment = self._context.environment
         if (
             environment.role == environment.login
@@ -311,7 +309,7 @@ class RequirementCheck:
         return own.exemption != "superuser" and bool(own.exemption or allowed)
 
 
-def _likeness(requirement: Requirement) -> tuple[Tokens, bool, int]:
+def _identity(requirement: Requirement) -> tuple[Tokens, bool, int]:
     return requirement.condition.words, requirement.trigger, id(requirement.layer)
 
 
@@ -334,9 +332,8 @@ def _settings(requirements: Sequence[Requirement]) -> list[str]:
 
 def _hints(context: CheckContext, requirements: Sequence[Requirement], extent: str) -> str:
     hints = []
-    if settings := ", ".join(_settings(requirements)):
-        hints.append(f"Or set {settings} inside the transaction of each poll.")
-        hints += ["If the worker does, tell the audit with --set."] * context.options.auditing
+    if settings := _settings(requirements):
+        hints.append(fixes.set_in_poll(settings, auditing=context.options.auditing))
     if extent != "none" and requirements[0].command and not context.options.only:
         hints.append("If this worker is meant to get just those rows, declare them with only.")
     return fixes.advice("\n".join(hints))

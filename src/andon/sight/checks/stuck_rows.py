@@ -29,7 +29,7 @@ TABLE_LOCKS = ("ShareLock", "ShareRowExclusiveLock", "ExclusiveLock", "AccessExc
 
 @dataclass(frozen=True)
 class LockHolder:
-    """A lock holder is a transaction that keeps jobs or their table locked."""
+    """A transaction that keeps jobs or their table locked."""
 
     pid: int | None
     transaction: str
@@ -45,11 +45,10 @@ class LockHolder:
         return f"process {self.pid} ({', '.join(filter(None, (self.user, self.state)))})"
 
     @property
-    def ending(self) -> str:
+    def fix(self) -> str:
         if self.pid and not self.prepared:
             return fixes.end_transaction(self.pid, self.transaction)
-        warning = fixes.advice("Have that transaction end. If it is forgotten, this rolls it back:")
-        return fixes.lines(warning, f"ROLLBACK PREPARED {literal(self.prepared or '')};")
+        return fixes.end_prepared(self.prepared or "")
 
 
 def holders(
@@ -66,7 +65,7 @@ def describe_holders(found: Sequence[LockHolder], relation: str) -> tuple[str, s
     if len(found) != 1:
         who = "one of " + ", ".join(map(str, found[:10])) if found else "another transaction"
         return who, fixes.find_lock_holders(relation)
-    return str(found[0]), found[0].ending
+    return str(found[0]), found[0].fix
 
 
 def _identity(relation: Relation) -> dict[str, str]:
@@ -106,7 +105,7 @@ def look(context: CheckContext, table: Relation, *, locks: bool) -> Op[Verdict]:
         if left <= 0:
             return (yield from _stalled(context, table, held, first=not known & set(held)))
         if left > LONGEST_WAIT:
-            return _untaken(context, [row[0] for row in due]) or context.verdict(
+            return _unclaimed(context, [row[0] for row in due]) or context.verdict(
                 State.WORKING if due else State.IDLE
             )
         yield Pause(min(pause, left))
@@ -133,7 +132,7 @@ def _stalled(
     )
 
 
-def _untaken(context: CheckContext, due: Sequence[str]) -> Verdict | None:
+def _unclaimed(context: CheckContext, due: Sequence[str]) -> Verdict | None:
     history, limit, now = context.history, context.options.unclaimed_after, time.monotonic()
     if limit is None:
         return None

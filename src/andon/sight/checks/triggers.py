@@ -122,8 +122,7 @@ class TriggerCheck:
         sets = write.new or columns_of(context.wanted or ())
         self._changed = {name for name, top in layer.exposed.items() if top in sets}
         outside = layer.function or Caller(layer.caller, context.environment.search_path)
-        owner = trigger.bare_owner if trigger.definer else None
-        self._caller = outside.entering(trigger.function, owner, trigger.settings)
+        self._caller = outside.in_trigger(trigger)
         self._whole = CallGraph()
         self.results: list[CheckResult] = []
 
@@ -138,9 +137,8 @@ class TriggerCheck:
     def requirements(self, assigned: set[str]) -> Op[list[Requirement]]:
         """`assigned` holds the columns that earlier triggers may have set, and gains our own."""
         trigger, relation = self._trigger, self._layer.relation
-        whole = summary.of_function(trigger.source, trigger.language, plpgsql.SIGNATURE)
-        self._whole = yield from self._follow(whole)
-        actions = [FunctionAction("run", TRUE, sql=whole)]
+        self._whole = yield from self._follow(trigger.summary)
+        actions = [FunctionAction("run", TRUE, sql=trigger.summary)]
         if trigger.language == "plpgsql":
             actions = plpgsql.actions(trigger.source, relation.column, assigned)
         hazards = list(self._cancellations(actions))
@@ -173,10 +171,7 @@ class TriggerCheck:
         ]
 
     def _follow(self, sql: SqlSummary) -> Op[CallGraph]:
-        trigger, follower = self._trigger, self._context.follower
-        source = f"function {trigger.function}"
-        own = [name for name in trigger.transition_tables if name]
-        return (yield from follower.follow(sql, self._caller, self._table, source, own))
+        return self._context.follower.follow_trigger(self._trigger, sql, self._caller, self._table)
 
     def _of_sql(self, action: FunctionAction, sql: SqlSummary) -> Op[list[Hazard]]:
         graph, when = (yield from self._follow(sql)), self._as_worker(action.when)

@@ -22,7 +22,7 @@ RETIRED = re.compile(r"(?i)(^|_)(old|bak|backup|legacy|archived?|prev|orig|copy|
 def find(context: CheckContext, layers: Sequence[Layer]) -> Op[CheckResult]:
     """Whenever another table's rows decide, the result has no dependencies and is not cached."""
     bottom = layers[-1]
-    results = [(yield from _namesakes(context, layers)), (yield from _shadowed(context))]
+    results = [(yield from _similar_names(context, layers)), (yield from _shadowed(context))]
     if bottom.without_children and len(bottom.relation.family) > 1:
         results.append(CheckResult((yield from _children(context, bottom.relation))))
     if context.options.due and (len(layers) > 1 or bottom.relation.kind == "p"):
@@ -30,7 +30,7 @@ def find(context: CheckContext, layers: Sequence[Layer]) -> Op[CheckResult]:
     return worst_result(*results)
 
 
-def _namesakes(context: CheckContext, layers: Sequence[Layer]) -> Op[CheckResult]:
+def _similar_names(context: CheckContext, layers: Sequence[Layer]) -> Op[CheckResult]:
     """The proof ends when a table appears that could be mistaken for this one."""
     names = set()
     if not context.options.names_schema and context.environment.schemas != "{public}":
@@ -42,7 +42,7 @@ def _namesakes(context: CheckContext, layers: Sequence[Layer]) -> Op[CheckResult
         names |= {"".join(parts[start:end]) for start, end in spans}
     if not names or context.options.auditing:
         return PASSED
-    stamp = sql("stamp_namesakes", names=", ".join(map(literal, sorted(names))))
+    stamp = sql("stamp_names", names=", ".join(map(literal, sorted(names))))
     [(value,)] = yield from context.transaction.fetch(f"SELECT {stamp}")
     return CheckResult(None, Dependencies(values={stamp: value}))
 

@@ -7,6 +7,7 @@ import msgspec
 
 from andon.db.ops import Op, Query
 from andon.errors import DatabaseError
+from andon.sight.sql import plpgsql
 from andon.sight.sql.summary import SqlSummary, of_function
 from andon.sight.sql.syntax import Tokens, lower, split, tokens
 from andon.sight.sql.transaction import sql
@@ -76,6 +77,10 @@ class Trigger(msgspec.Struct):
     transition_tables: list[str | None]
 
     @property
+    def summary(self) -> SqlSummary:
+        return of_function(self.source, self.language, plpgsql.SIGNATURE)
+
+    @property
     def condition(self) -> Tokens:
         """Its WHEN."""
         head = split(lower(tokens(self.definition)), "execute")[0]
@@ -98,7 +103,6 @@ class Relation(msgspec.Struct, dict=True):
     bare_name: str
     kind: str
     temporary: bool
-    partition: bool
     bare_owner: str
     role: str
     bare_role: str

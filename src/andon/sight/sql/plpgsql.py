@@ -98,14 +98,14 @@ def _unless(condition: Tokens) -> Tokens:
 
 
 class PlpgsqlReader:
-    """The reader goes through a function's statements, with the condition that reaches each."""
+    """Goes through a function's statements, with the condition that reaches each."""
 
     def __init__(
         self,
         function: Tree,
         columns: Collection[str],
         assigned: Collection[str],
-        personal: Collection[str] = (),
+        personal: Collection[str],
     ) -> None:
         self._is_trigger = "new_varno" in function
         # It gains the variables that are set from one of them.

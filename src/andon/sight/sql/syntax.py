@@ -188,6 +188,12 @@ def substitute(words: Tokens, values: Mapping[str, Tokens], row: str = ROW) -> T
     return tuple(result)
 
 
+def as_role(words: Tokens, role: str) -> Tokens:
+    """Put a role's name in place of CURRENT_USER, to evaluate a condition as that role."""
+    names = dict.fromkeys(("current_user", "current_role"), (literal(role), "::", "name"))
+    return tuple(new for word in words for new in names.get(word.lower(), (word,)))
+
+
 def strings(words: Tokens) -> list[str]:
     """The values of the string constants, with the members of any that spell an array."""
     found = [word[1:-1].replace("''", "'") for word in words if word[0] == "'"]

@@ -4,7 +4,7 @@
 SELECT json_build_object(
     'oid', c.oid::bigint, 'name', format('%I.%I', nspname, relname), 'alias', quote_ident(relname),
     'bare_schema', nspname, 'bare_name', relname, 'kind', relkind,
-    'temporary', relpersistence = 't', 'partition', relispartition,
+    'temporary', relpersistence = 't',
     'bare_owner', pg_get_userbyid(relowner), 'role', quote_ident(rolname), 'bare_role', rolname,
     'secured', relrowsecurity,
     'exemption', CASE

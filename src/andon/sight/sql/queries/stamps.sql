@@ -9,7 +9,7 @@ ARRAY(SELECT xmin FROM pg_attribute WHERE attrelid = {oid} AND attnum > 0 ORDER 
 -- name: stamp_rows
 ARRAY(SELECT xmin FROM {catalog} WHERE oid = ANY ('{{{oids}}}') ORDER BY oid)::text;
 
--- name: stamp_namesakes
+-- name: stamp_names
 ARRAY(SELECT concat(oid, ':', xmin) FROM pg_class WHERE relname IN ({names}) ORDER BY oid)::text;
 
 -- name: stamp_policies
