@@ -148,9 +148,9 @@ def _text(value: object) -> str | None:
     return None if value is None else storable(str(value))
 
 
-def clear_budget(scope: str, per: Duration | None = None, meters: Iterable[str] = ()) -> Op[int]:
+def clear_budget(scope: str, per: Duration | None = None) -> Op[int]:
     named = None if per is None else period(per)
-    return call("clear_budget", budget_name(scope), named, list(meters) or None)
+    return call("clear_budget", budget_name(scope), named)
 
 
 def budget_run(run: str, usd: Money) -> Op[str]:

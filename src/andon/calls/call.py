@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from andon.calls import parking
-from andon.calls.open_call import OpenCall, calls_around, digest, is_passing, run_of
+from andon.calls.open_call import OpenCall, calls_around, digest, is_transient, run_of
 from andon.calls.parking import CallRefusal
 from andon.calls.prices import family
 from andon.calls.pricing import Charge, hold_for
@@ -108,7 +108,7 @@ class CallGuard(Guard):
                         stop = f'"{refusal.scope}" was stopped at epoch {refusal.epoch}'
                         raise Stopped(stop, refusal.scope, refusal.epoch)
                 except (DatabaseError, Blind, LeaseExpired) as error:
-                    if not (is_passing(error) or isinstance(error, LeaseExpired)):
+                    if not (is_transient(error) or isinstance(error, LeaseExpired)):
                         raise
                     pause: float | None = waiting.after_failure(error)
                 else:
@@ -144,7 +144,7 @@ class CallGuard(Guard):
             if replaced:
                 scopes, names = scopes.union(replaced.scopes), names.union(replaced.names)
                 job, attempt = (job, attempt) if job else (replaced.job, replaced.attempt)
-                # Only the first finds names. A retry is a request of its own.
+                # Only the first replacement inherits names. A retry counts against the rate.
                 exempt += ["rate"] * bool(replaced.names)
         elif any(outer.names & names for outer in around):
             exempt.append("concurrency")  # It would wait for the place that it is holding itself.

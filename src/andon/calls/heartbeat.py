@@ -17,10 +17,11 @@ from andon.observe.log import event
 from andon.stop.block import Host
 from andon.stop.permit import Permit
 
-# A call that was given up may still be on its way in. It is looked for in so many rounds.
+# The start of a withdrawn call may reach the database late, so its withdrawal is sent this often.
 SEARCH_ROUNDS = 5
 NEWS_IN_A_BATCH = 500
 
+# A change to one call, as `andon.end_calls` takes it: its outcome, its cost or what it has spent.
 News = dict[str, Any]
 
 _heartbeats: "weakref.WeakSet[CallHeartbeat]" = weakref.WeakSet()
@@ -84,7 +85,7 @@ class CallHeartbeat:
             if not last or self.unsent or self._host.gate.granted:
                 self._round(last)
             with self._lock:
-                # Given up before the look, so that `need` either is seen here or starts another.
+                # Cleared before the test below, so that `need` is seen there or starts a thread.
                 self._thread = None
                 self._closing.clear()
                 pending = was_needed or self.unsent or self._upkeep.warned

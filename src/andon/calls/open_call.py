@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 RUN_VARIABLE = "ANDON_RUN"
 CALL_HEADER = "x-andon-call"
-# A lock that did not come in time, and what a snapshot older than a lock runs into.
+# Lock timeout, serialization failure, deadlock and unique violation: all worth another try.
 CONFLICTS = frozenset({"55P03", "40001", "40P01", "23505"})
 
 _NO_RESULT = object()
@@ -60,9 +60,9 @@ class OpenCall:
         self.names = names
         self.scopes = names
         self.job: Permit | None = None
-        # A model's.
+        # Only for a call to a model.
         self.usage: Usage | None = None
-        # A tool's, for the budget on repeats. Only its digest leaves the process.
+        # For a tool, and the budget on repeats. Only its digest leaves the process.
         self.result: object = _NO_RESULT
         # The result that the job keeps under the call's unit, in the same commit.
         self.store: str | None = None
@@ -168,7 +168,7 @@ class OpenCall:
             try:
                 _, kept = yield from batched(tuple[bool, bool | None], "end_calls", news)
             except (DatabaseError, Blind) as error:
-                if not is_passing(error):
+                if not is_transient(error):
                     # The call has still to be charged, without the result that was refused.
                     self._heartbeat.post({key: news[key] for key in news.keys() - {"step"}})
                     raise
@@ -238,7 +238,7 @@ def deliver(host: "Host", news: News) -> Op[None]:
         heartbeat_of(host).delivered(news)
 
 
-def is_passing(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Whether the same statement is worth sending again."""
     return isinstance(error, Unreachable | Blind) or getattr(error, "sqlstate", "") in CONFLICTS
 

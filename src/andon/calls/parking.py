@@ -22,7 +22,7 @@ from andon.queue.outage import surely
 from andon.stop.block import Block
 from andon.stop.clock import clock
 
-# As long as the SDKs wait for a reply.
+# The longest wait for calls in flight: as long as the SDKs wait for a reply.
 IN_FLIGHT_SECONDS = 600.0
 RETRY_HELD = timedelta(minutes=1)
 

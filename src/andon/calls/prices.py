@@ -106,7 +106,7 @@ def _list_price(model: str, vendor: str | None, _quarter: int) -> ListPrice | No
 
 
 def _is_named(info: Any, name: str) -> bool:
-    """The library also takes any name that begins like a model's, such as a dearer successor's."""
+    """The library also takes any name that begins like a model's, such as a successor's."""
     known = {family(each) for each in (info.id, *_spellings(info.match, name))}
     return family(name) in known
 

@@ -22,7 +22,7 @@ def totals(scope: str, since: Since | None) -> Op[Totals]:
 
 
 def totals_by(group: str, scope: str, since: Since | None) -> Op[list[Totals]]:
-    """The dearest first."""
+    """The costliest first."""
     if (by := fold(group).removesuffix("s")) not in GROUPS:
         raise UsageError(f"usage is grouped by model, tool or scope, not by {group!r}.")
     return _read(scope, since, by)

@@ -12,7 +12,7 @@ from andon.observe.log import event
 from andon.stop.clock import clock
 
 ROUND_SECONDS = 1.0
-# After an outage, how long others get to speak up before their calls count as vanished.
+# After an outage, how long processes have to renew their calls before those count as vanished.
 RECOVERY_SECONDS = 6.0
 LONGEST_REST = 10.0
 ALERT_KINDS = {80: "budget_low", 100: "budget_spent"}
@@ -37,7 +37,7 @@ class CallUpkeep:
         due = yield from call_json(list[str], "renew_calls", as_array(ids), look, delivers)
         self._heard_at = clock()
         if look:
-            # Under an old transaction the look grows slow, and must not take the calls' time.
+            # An old transaction makes this query slow, so it gets a twentieth of the time at most.
             self._look_at = started + min(20 * (self._heard_at - started), LONGEST_REST)
         if before is not None and self._heard_at - before > 3 * ROUND_SECONDS:
             self._trusted_from = self._heard_at + RECOVERY_SECONDS

@@ -4,15 +4,13 @@ import logging
 import random
 
 from andon.calls.heartbeat import heartbeat_of
-from andon.calls.parking import CallRefusal
+from andon.calls.parking import IN_FLIGHT_SECONDS, CallRefusal
 from andon.errors import LeaseExpired
 from andon.observe.log import event
 from andon.stop.block import Host
 
-# How long a call waits for holds while none of them settles: as long as the SDKs wait for a reply.
-HOLD_SECONDS = 600.0
 LONGEST_PAUSE = 0.2
-QUIET_SECONDS = 5.0
+WARN_AFTER_SECONDS = 5.0
 
 
 class Waiting:
@@ -25,7 +23,7 @@ class Waiting:
         self._seen: object = None
         self._since = 0.0
         self._failing_since: float | None = None
-        self._told = False
+        self._warned = False
         # Another call may keep its hold until this one ends, and whether it surely does.
         self.keeps_a_hold = self.is_inside = False
 
@@ -34,7 +32,7 @@ class Waiting:
         self._failing_since = now if self._failing_since is None else self._failing_since
         if now - self._failing_since >= self._wait:
             raise LeaseExpired(f"no grant came within {self._wait:g} s: {error}")
-        self._tell(now - self._failing_since, f"a call cannot be recorded yet: {error}")
+        self._warn(now - self._failing_since, f"a call cannot be recorded yet: {error}")
         return self._next_pause()
 
     def after_refusal(self, refusal: CallRefusal) -> float | None:
@@ -46,16 +44,16 @@ class Waiting:
             return None
         assert refusal.balance
         now, self._failing_since = self._host.gate.clock(), None
-        # Nothing is refused until it is spent, so holds are waited for as long as any of them
-        # settles.
+        # A budget refuses nothing until it is spent, so the wait for other calls' holds starts
+        # again whenever one of them settles.
         seen = (refusal.balance.key, refusal.balance.used) if held else "limited"
         if seen != self._seen:
             self._seen, self._since = seen, now
         # Calls that each keep a hold while they wait could be waiting for one another.
-        patience = max(HOLD_SECONDS, self._wait) if held and not self.keeps_a_hold else self._wait
-        if (left := self._since + patience - now) <= 0:
+        limit = max(IN_FLIGHT_SECONDS, self._wait) if held and not self.keeps_a_hold else self._wait
+        if (left := self._since + limit - now) <= 0:
             return None
-        self._tell(now - self._since, f"a call is waiting: {refusal.headline()}")
+        self._warn(now - self._since, f"a call is waiting: {refusal.headline()}")
         pause = self._next_pause()
         if not held and refusal.opens_in is not None:
             pause = min(max(refusal.opens_in, 0.001), 1.0)
@@ -65,7 +63,7 @@ class Waiting:
         self._pause = min(2 * self._pause, LONGEST_PAUSE)
         return self._pause * random.uniform(0.5, 1)
 
-    def _tell(self, waited: float, text: str) -> None:
-        if waited > QUIET_SECONDS and not self._told:
-            self._told = True
+    def _warn(self, waited: float, text: str) -> None:
+        if waited > WARN_AFTER_SECONDS and not self._warned:
+            self._warned = True
             event("call_waiting", text, logging.WARNING)

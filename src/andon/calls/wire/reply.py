@@ -114,7 +114,7 @@ class ReplyReader:
             text = "\n".join(line[5:] for line in lines if line.startswith("data:"))
         parsed: object = {}
         with contextlib.suppress(ValueError, RecursionError):
-            parsed = _salvage(text, self._format.usage_key) if shortened else json.loads(text)
+            parsed = _last_counts(text, self._format.usage_key) if shortened else json.loads(text)
         # Without `alt=sse`, Gemini streams one array.
         for reply in parsed if isinstance(parsed, list) else [parsed]:
             if isinstance(reply, dict):
@@ -127,7 +127,7 @@ def estimate_output(pieces: int, characters: int) -> int:
     return max(pieces, math.ceil(characters / CHARACTERS_PER_OUTPUT_TOKEN))
 
 
-def _salvage(text: str, key: str) -> Json:
+def _last_counts(text: str, key: str) -> Json:
     """The last counts in JSON whose middle is missing. In a string, the quotes would be escaped."""
     found = list(re.finditer(rf'"{key}"\s*:\s*(?=\{{)', text))
     return {key: json.JSONDecoder().raw_decode(text, found[-1].end())[0]} if found else {}

@@ -120,7 +120,7 @@ BEGIN
     PERFORM set_config('synchronous_commit', 'off', true);
     keys := ARRAY(SELECT andon._awaited_accounts() COLLATE "C" UNION SELECT key FROM andon.budget_requests WHERE pending);
     PERFORM andon._review_waits(key) FROM unnest(keys) AS key;
-    -- The waits of jobs that have gone on or ended. Only each account's first are looked at, so a long line costs little.
+    -- The waits of jobs that have gone on or ended. Only each account's first are looked at, so many waiters cost little.
     DELETE FROM andon.account_waits AS wait USING unnest(keys) AS awaited, LATERAL (
         SELECT job, attempt FROM andon.account_waits WHERE key = awaited COLLATE "C" ORDER BY job LIMIT 200) AS first
     WHERE (SELECT true FROM andon.jobs WHERE id = first.job AND attempt = first.attempt) IS NULL

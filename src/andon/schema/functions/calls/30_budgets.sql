@@ -173,7 +173,7 @@ END $$;
 
 -- Budgets, each with its `fullest` accounts. With `of_scopes`, those that govern these scopes or are named so.
 -- Those of programs' runs come last, and are left out after a day.
-CREATE OR REPLACE FUNCTION andon.read_budgets(of_scopes text[] DEFAULT NULL, fullest integer DEFAULT 5, most integer DEFAULT 1000)
+CREATE OR REPLACE FUNCTION andon.read_budgets(of_scopes text[] DEFAULT NULL, fullest integer DEFAULT 5)
 RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
     names text[] := ARRAY(SELECT andon._limit_name(given) FROM unnest(of_scopes) AS given);
@@ -191,7 +191,7 @@ BEGIN
         ) ORDER BY per = 'total', scope, per, meter), '[]')
         FROM (
             (SELECT budget, scope FROM andon.budgets AS budget
-             WHERE of_scopes IS NULL AND per <> 'total' ORDER BY scope LIMIT most)
+             WHERE of_scopes IS NULL AND per <> 'total' ORDER BY scope LIMIT 1000)
             UNION ALL
             (SELECT budget, scope FROM andon.budgets AS budget
              WHERE of_scopes IS NULL AND per = 'total' AND set_at > now() - interval '1 day' ORDER BY set_at DESC LIMIT 20)
@@ -199,11 +199,11 @@ BEGIN
             SELECT budget, name COLLATE "C" FROM unnest(names) AS name, andon._budgets_on(name) AS budget
         ) AS found (budget, under), LATERAL (SELECT (budget).*) AS parts);
 END $$;
-SELECT andon._expose('andon.read_budgets(text[], integer, integer)', 'worker operator viewer', pin_plans => true);
+SELECT andon._expose('andon.read_budgets(text[], integer)', 'worker operator viewer', pin_plans => true);
 
 -- The accounts that are spent and matter now: their window has yet to turn, or jobs wait for them.
 -- With `model`, jobs wait for its price instead.
-CREATE OR REPLACE FUNCTION andon.spent_budgets(most integer DEFAULT 100) RETURNS json LANGUAGE sql STABLE AS $$
+CREATE OR REPLACE FUNCTION andon.spent_budgets() RETURNS json LANGUAGE sql STABLE AS $$
     SELECT to_json(ARRAY(
         SELECT andon._balance(account, budget) || jsonb_build_object('waiting', waiting, 'model', model)
         FROM (
@@ -216,9 +216,9 @@ CREATE OR REPLACE FUNCTION andon.spent_budgets(most integer DEFAULT 100) RETURNS
                 AS unpriced (model)
         WHERE CASE WHEN used >= budget.cap + extra THEN waiting > 0 OR account.meter <> 'repeats' AND ends_at > now()
                    ELSE budget.cap IS NOT NULL AND waiting > 0 AND model IS NOT NULL END
-        LIMIT most))
+        LIMIT 100))
 $$;
-SELECT andon._expose('andon.spent_budgets(integer)', 'worker operator viewer', pin_plans => true);
+SELECT andon._expose('andon.spent_budgets()', 'worker operator viewer', pin_plans => true);
 
 -- Sets a model's price, in dollars for a million tokens. With none, goes back to the list's.
 CREATE OR REPLACE FUNCTION andon.set_price(

@@ -1,8 +1,8 @@
 -- What processes that make calls, and workers, do for the whole fleet. Each can be repeated or raced.
 
--- The calls whose processes have been silent for so long that they must be gone. Nobody could be heard
--- before the server started. A runner is not gone while its worker goes on with the job, though it may be
--- unable to speak, as in a long call into C.
+-- The calls whose processes have not renewed them for so long that they must be gone. The time counts from
+-- the server's start at the earliest. A runner is not gone while its worker still has the job, though it may
+-- be unable to renew, as in a long call into C.
 CREATE OR REPLACE FUNCTION andon._silent_calls() RETURNS SETOF andon.calls LANGUAGE sql STABLE AS $$
     SELECT * FROM andon.calls
     WHERE in_flight AND started_at < now() - interval '6 seconds'
@@ -22,7 +22,7 @@ BEGIN
     END IF;
     ids := ARRAY(SELECT id FROM andon._silent_calls() LIMIT 1000);
     ids := ARRAY(SELECT id FROM andon.calls WHERE id = ANY (ids) ORDER BY id FOR UPDATE SKIP LOCKED);
-    -- Looked at again, as its process may have spoken meanwhile.
+    -- Looked at again, as its process may have renewed it meanwhile.
     ids := ARRAY(SELECT id FROM andon._silent_calls() WHERE id = ANY (ids));
     PERFORM andon._report_calls(ids, 'vanished');
     RETURN cardinality(ids);

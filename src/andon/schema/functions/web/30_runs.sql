@@ -1,16 +1,11 @@
 -- A run's page. A runaway's run can be of any size, so each part reads a bounded amount.
 
--- The jobs of a run, with the first `most` of its descendants.
-CREATE OR REPLACE FUNCTION andon._members(root bigint, most integer) RETURNS bigint[] LANGUAGE sql STABLE AS $$
-    SELECT root || ARRAY(SELECT job FROM andon.lineage WHERE run = root LIMIT most)
-$$;
-
 -- The run that a job is part of: its jobs, and what each has used. It sums at most `most_calls` calls.
 CREATE OR REPLACE FUNCTION andon.read_run(job_id bigint, most_jobs integer, most_calls integer) RETURNS json
 LANGUAGE plpgsql STABLE SET lock_timeout = '500ms' AS $$
 DECLARE
     root bigint := andon._run_of(job_id);
-    members bigint[] := andon._members(root, most_jobs);
+    members bigint[] := root || ARRAY(SELECT job FROM andon.lineage WHERE run = root LIMIT most_jobs);
 BEGIN
     IF NOT EXISTS (SELECT FROM andon._all_jobs WHERE id = ANY (members || job_id)) THEN
         PERFORM andon.read_job(job_id);  -- It says what may have become of the job.

@@ -18,7 +18,7 @@ $$;
 SELECT andon._expose('andon.spend_by_model(text, interval, timestamptz)', 'operator viewer', pin_plans => true);
 
 -- The same by scope, for the scopes of one kind, as only those add up. Without a kind it takes the users' own
--- that has cost most. All but the `most` dearest are summed under a NULL name.
+-- that has cost most. All but the `most` costliest are summed under a NULL name.
 --
 -- It reads the latest `most_rows` sums. If there are more, `cut_at` is the earliest span, which is incomplete.
 CREATE OR REPLACE FUNCTION andon.spend_by_scope(of_kind text, length interval, since timestamptz, most integer, most_rows integer)
@@ -42,7 +42,7 @@ RETURNS json LANGUAGE sql STABLE SET lock_timeout = '500ms' SET work_mem = '32MB
         SELECT ARRAY(SELECT kind FROM totals WHERE kind <> 'model' GROUP BY kind
                      ORDER BY kind IN ('queue', 'task', 'tool', 'run'), sum(usd) DESC, count(*) DESC, kind LIMIT 12) AS names
     ), chosen AS MATERIALIZED (
-        SELECT shown, ARRAY(SELECT scope FROM totals WHERE kind = shown ORDER BY usd DESC, calls DESC NULLS LAST, scope LIMIT most) AS dearest
+        SELECT shown, ARRAY(SELECT scope FROM totals WHERE kind = shown ORDER BY usd DESC, calls DESC NULLS LAST, scope LIMIT most) AS costliest
         FROM kinds, coalesce(of_kind COLLATE "C", names[1]) AS shown
     )
     SELECT json_build_object(
@@ -50,7 +50,7 @@ RETURNS json LANGUAGE sql STABLE SET lock_timeout = '500ms' SET work_mem = '32MB
         'cut_at', (SELECT min(at) FILTER (WHERE rows > 0) FROM part HAVING sum(rows) = most_rows),
         'cells', ARRAY(
             SELECT json_build_array(name, at, sum(usd)::text, coalesce(sum(calls), 0), sum(tokens), sum(unpriced))
-            FROM (SELECT CASE WHEN scope = ANY (dearest) THEN scope END AS name, * FROM part
+            FROM (SELECT CASE WHEN scope = ANY (costliest) THEN scope END AS name, * FROM part
                   WHERE split_part(scope, ':', 1) = shown AND (calls > 0 OR usd <> 0)) AS named
             GROUP BY name, at))
     FROM kinds, chosen
