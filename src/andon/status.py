@@ -40,10 +40,6 @@ class Status(msgspec.Struct, frozen=True):
     vacuum_holder: VacuumHolder | None = None
 
 
-def unhealthy(executors: list[Executor]) -> list[Problem]:
-    return [problem_of(each) for each in executors if each.state not in HEALTHY]
-
-
 def problem_of(executor: Executor) -> Problem:
     what = "has died" if executor.died else f"is {executor.state.replace('_', ' ')}"
     message = f"{executor.name} {what}"
@@ -59,7 +55,7 @@ def problem_of(executor: Executor) -> Problem:
     return Problem(executor.state, f"{message} ({place})", executor.cause, fix)
 
 
-def problem_of_budget(balance: Balance) -> Problem:
+def _problem_of_budget(balance: Balance) -> Problem:
     kind = "budget_spent" if balance.spent else "no_price"
     return Problem(kind, balance.headline(), balance.cause(), balance.fix())
 
@@ -74,11 +70,12 @@ def read_stops() -> Op[tuple[StopStatus, list[OpenStop], list[Problem]]]:
         msgspec.structs.replace(each, overdue=(each.name, each.host, each.pid) in places)
         for each in stops.executors
     ]
-    problems = [stop.problem for stop in late] + unhealthy(executors)
+    problems = [stop.problem for stop in late]
+    problems += [problem_of(each) for each in executors if each.state not in HEALTHY]
     return msgspec.structs.replace(stops, executors=executors), unfinished, problems
 
 
-def with_current_stages(stops: StopStatus, unfinished: list[OpenStop]) -> Op[StopStatus]:
+def _with_current_stages(stops: StopStatus, unfinished: list[OpenStop]) -> Op[StopStatus]:
     """Observe the stops that have moved on since anybody last did."""
     listed = {stop.epoch: stop for stop in stops.stops}
     for each in unfinished:
@@ -92,7 +89,7 @@ def with_current_stages(stops: StopStatus, unfinished: list[OpenStop]) -> Op[Sto
 
 def current_stops() -> Op[StopStatus]:
     stops, unfinished, _ = yield from read_stops()
-    return (yield from with_current_stages(stops, unfinished))
+    return (yield from _with_current_stages(stops, unfinished))
 
 
 def _is_carried(scope: str) -> Op[list[str] | None]:
@@ -115,7 +112,7 @@ def read_status(database: str) -> Op[Status]:
         queues = yield from manage.queues()
         unserved = yield from manage.unserved()
         spent = yield from budgets.spent_budgets()
-        stops = yield from with_current_stages(stops, unfinished)
+        stops = yield from _with_current_stages(stops, unfinished)
     except Blind as error:
         blind = error
     except DatabaseError as error:
@@ -127,7 +124,7 @@ def read_status(database: str) -> Op[Status]:
         problems.append(Problem("blind", "Andon cannot see its own tables", blind.cause, blind.fix))
     problems += of_stops
     problems += [Problem("no_worker", each.message, fix=each.fix) for each in unserved]
-    problems += map(problem_of_budget, spent)
+    problems += map(_problem_of_budget, spent)
     holder = yield from call_json(VacuumHolder | None, "vacuum_holder")  # type: ignore[arg-type]
     if not stops:
         return Status(database, None, [], [], queues, problems, holder)

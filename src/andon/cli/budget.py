@@ -1,5 +1,6 @@
 """`andon budget`: caps on money, calls, failures, repeats and jobs."""
 
+import contextlib
 from decimal import Decimal
 from typing import Annotated
 
@@ -19,10 +20,7 @@ def _option(name: str, metavar: str, text: str) -> typer.models.OptionInfo:
 
 
 def budget(
-    scope: Annotated[
-        str | None,
-        typer.Argument(metavar="[SCOPE]", help="tenant:acme, or tenant:* for each tenant apart."),
-    ] = None,
+    scope: common.ScopeOrKind = None,
     usd: Annotated[str | None, _option("usd", "USD", "Dollars, at list prices.")] = None,
     calls: Annotated[
         str | None, _option("calls", "N", "Calls to models. On a tool: scope, to that tool.")
@@ -54,8 +52,8 @@ def budget(
         raise UsageError("name the scope, as in `andon budget tenant:acme --usd 50 --per day`.")
     if setting and clear:
         raise UsageError("--clear removes budgets, so it takes no option but --per.")
-    database, unknown = Database(db), None
-    try:
+    unknown = None
+    with contextlib.closing(Database(db)) as database:
         if scope is not None and clear:
             if not database.run(budgets.clear_budget(scope, per)):
                 which = "such budget" if per else "budget"
@@ -64,8 +62,6 @@ def budget(
             database.run(budgets.set_budget(scope, dict(caps), per, timezone, then))
             unknown = database.run(budgets.warn_if_uncarried(scope))
         found = database.run(budgets.budgets(None if scope is None else [scope]))
-    finally:
-        database.close()
     if json:
         common.print_json({"budgets": found, "warning": unknown})
     elif found:

@@ -18,6 +18,13 @@ Db = Annotated[
     str | None,
     typer.Option("--db", metavar="URL", help="The database. Default: ANDON_DATABASE_URL."),
 ]
+ScopeOrKind = Annotated[
+    str | None,
+    typer.Argument(metavar="[SCOPE]", help="tenant:acme, or tenant:* for each tenant apart."),
+]
+Http = Annotated[
+    str | None, typer.Option(metavar="[HOST:]PORT", help="Serve /livez, /healthz and /metrics.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

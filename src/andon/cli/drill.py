@@ -29,7 +29,7 @@ def drill(
 
     Exit 0: every executor answered. 1: one did not, or there are none.
     """
-    patience, scope = seconds(timeout, "--timeout"), f"drill:{secrets.token_hex(6)}"
+    wait, scope = seconds(timeout, "--timeout"), f"drill:{secrets.token_hex(6)}"
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     with contextlib.closing(Database(db)) as database:
@@ -40,7 +40,7 @@ def drill(
             )
         try:
             epoch = _record(database, scope)
-            found = follow(database, epoch, patience, None, live=not json)
+            found = follow(database, epoch, wait, None, live=not json)
         finally:
             _lift(database, scope)
     passed = found.state is ReceiptState.QUIET and bool(found.executors)

@@ -12,10 +12,7 @@ from andon.queue import limits
 
 
 def limit(
-    scope: Annotated[
-        str | None,
-        typer.Argument(metavar="[SCOPE]", help="tenant:acme, or tenant:* for each tenant apart."),
-    ] = None,
+    scope: common.ScopeOrKind = None,
     concurrency: Annotated[
         int | None, typer.Option(metavar="N", help="Jobs or calls at a time, over the fleet.")
     ] = None,

@@ -70,8 +70,8 @@ def verdict(receipt: Receipt) -> str:
     reached = span(receipt.recorded_at, getattr(receipt, f"{receipt.state}_at"))
     after = "" if receipt.state is ReceiptState.RECORDED else f" after {reached}"
     counts = Counter(each.outcome for each in receipt.executors)
-    tally = ", ".join(f"{counts[each]} {each}" for each in reversed(ORDER) if counts[each])
-    return f"{receipt.state}{after}: {MEANINGS[receipt.state]} ({tally or 'no executors'})."
+    totals = ", ".join(f"{counts[each]} {each}" for each in reversed(ORDER) if counts[each])
+    return f"{receipt.state}{after}: {MEANINGS[receipt.state]} ({totals or 'no executors'})."
 
 
 def _conclusion(receipt: Receipt) -> str:

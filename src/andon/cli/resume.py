@@ -65,10 +65,6 @@ def stops_table(stops: list[StopInForce]) -> str:
     return common.table(("epoch", "stop of", "receipt", "since", "by", "reason"), rows)
 
 
-def _in_force(database: Database) -> list[StopInForce]:
-    return database.urgent.run(status.read()).stops
-
-
 def _backlog(database: Database, epoch: int) -> backlog.StopBacklog | None:
     """Jobs that are locked or hidden must not keep a stop from being lifted."""
     try:
@@ -97,7 +93,7 @@ def _preview(database: Database, scope: str, epoch: int) -> None:
 
 
 def _ask(database: Database, scope: str) -> int:
-    stops = [stop for stop in _in_force(database) if stop.scope == scope]
+    stops = [stop for stop in database.urgent.run(status.read()).stops if stop.scope == scope]
     if not sys.stdin.isatty():
         choices = "".join(f"\n  {commands.resume_command(scope, stop.epoch)}" for stop in stops)
         raise UsageError(

@@ -34,9 +34,7 @@ def run(
     wait: Annotated[
         bool, typer.Option("--wait", help="When stopped, wait for a resume and start again.")
     ] = False,
-    http: Annotated[
-        str | None, typer.Option(metavar="[HOST:]PORT", help="Serve health and metrics.")
-    ] = None,
+    http: common.Http = None,
     db: common.Db = None,
 ) -> None:
     """Run any program under the stop. Exits with the program's code, or 77 if it was stopped."""

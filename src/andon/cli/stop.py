@@ -38,14 +38,14 @@ def stop(
 
     Exit 0: quiet. 3: in force, but not confirmed, or nothing known carries the scope.
     """
-    patience = seconds(timeout, "--timeout")
+    wait = seconds(timeout, "--timeout")
     with contextlib.closing(Database(db)) as database:
         try:
             epoch = database.urgent.run(commands.record(scope, reason, key, None))
         except DatabaseError as error:
             raise AndonError(f"the stop is NOT confirmed as recorded: {error}") from None
         try:
-            found = follow(database, epoch, 0 if no_wait else patience, live=not json)
+            found = follow(database, epoch, 0 if no_wait else wait, live=not json)
         except NotFound:
             raise
         except (AndonError, KeyboardInterrupt) as error:
@@ -97,9 +97,9 @@ def receipt(
 
     Exit 0: quiet. 1: lifted. 3: in force, but not confirmed.
     """
-    patience = None if timeout is None else seconds(timeout, "--timeout")
+    wait = None if timeout is None else seconds(timeout, "--timeout")
     with contextlib.closing(Database(db)) as database:
-        found = follow(database, epoch, patience, live=not json)
+        found = follow(database, epoch, wait, live=not json)
         around = database.urgent.run(commands.actions(epoch)) if actions else None
     if json:
         common.print_json(msgspec.structs.asdict(found) | ({"actions": around} if actions else {}))

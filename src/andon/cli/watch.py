@@ -1,4 +1,4 @@
-"""`andon watch`: the audit without end."""
+"""`andon watch`: repeats the audit, and alerts."""
 
 import contextlib
 import signal
@@ -53,9 +53,7 @@ def watch(
         str | None,
         typer.Option(metavar="URL", help="Pinged while all is well. Default: ANDON_DEADMAN_URL."),
     ] = None,
-    http: Annotated[
-        str | None, typer.Option(metavar="[HOST:]PORT", help="Serve /livez, /healthz and /metrics.")
-    ] = None,
+    http: common.Http = None,
     db: common.Db = None,
     json: common.Json = False,
 ) -> None:
@@ -77,7 +75,7 @@ def watch(
 
 
 class WatchLoop:
-    """The loop repeats an audit, reports its verdicts, and reconnects when it has to."""
+    """Repeats an audit, reports its verdicts, and reconnects when it has to."""
 
     def __init__(self, checks: Audit, url: str, alerts: Alerts, interval: float) -> None:
         self._checks = checks
@@ -103,7 +101,7 @@ class WatchLoop:
                         self._report([each.verdict for each in report.findings])
                         time.sleep(self._interval)
             except AndonError as error:
-                # At the start it is a typing mistake. Later it is news, such as a dropped table.
+                # At the start it is a typing mistake. Later it is a fault, such as a dropped table.
                 outage = isinstance(error, DatabaseError) and not isinstance(error, LoginRefused)
                 if not (self._has_run or outage):
                     raise

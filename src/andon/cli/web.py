@@ -34,8 +34,8 @@ def web(
             address, port = listener.getsockname()[:2]
             address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
             url = f"http://[{address}]:{port}/" if ":" in address else f"http://{address}:{port}/"
-            invitation = _invitation(app, url, sign_in)
-            common.say(f"The board of {app.database.address} is on port {port}.\n{invitation}")
+            sign_in_hint = _how_to_sign_in(app, url, sign_in)
+            common.say(f"The board of {app.database.address} is on port {port}.\n{sign_in_hint}")
             # No access log: a sign-in link holds its token.
             config = uvicorn.Config(
                 served,
@@ -60,7 +60,7 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _invitation(app: App, url: str, sign_in: bool) -> str:
+def _how_to_sign_in(app: App, url: str, sign_in: bool) -> str:
     if app.database.run(tokens.listed()) and not sign_in:
         return f"Open {url} with your token, or start with --sign-in for a new link."
     try:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from andon.cli.common import Db, repeated
+from andon.cli.common import Db, Http, repeated
 from andon.db.durations import seconds
 from andon.errors import UsageError
 from andon.observe import log
@@ -64,9 +64,7 @@ def worker(
     preload: Annotated[
         bool, typer.Option("--preload", help="Fork all runners from one import, whatever it opens.")
     ] = False,
-    http: Annotated[
-        str | None, typer.Option(metavar="[HOST:]PORT", help="Serve /livez, /healthz and /metrics.")
-    ] = None,
+    http: Http = None,
     log_level: Annotated[str, typer.Option(help="debug, info, warning or error.")] = "info",
     json: Annotated[bool, typer.Option("--json", help="Log one JSON object a line.")] = False,
     db: Db = None,

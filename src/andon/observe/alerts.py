@@ -92,7 +92,9 @@ class Alerts:
         )
         with self._lock:
             known = self._active.get((kind, subject))
-            if known and (known.alert == alert or _gist(known.alert) == _gist(alert)):
+            if known and (
+                known.alert == alert or _without_numbers(known.alert) == _without_numbers(alert)
+            ):
                 known.alert = alert
             elif known or len(self._active) < MAX_ACTIVE:
                 self._active[kind, subject] = _Active(alert, time.monotonic())
@@ -185,8 +187,8 @@ def _cut(text: str) -> str:
     return text if len(text) <= MAX_TEXT else text[:MAX_TEXT] + " [cut short]"
 
 
-def _gist(alert: Alert) -> str:
-    """Counts and ages move with every poll, and are no news."""
+def _without_numbers(alert: Alert) -> str:
+    """Counts and ages change with every poll, which must not make an alert new."""
     return re.sub(r"\b\d[\d,.]*", "", f"{alert.cause}\n{alert.fix}")
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from andon.observe.spending import Spending
 
-# Being stopped is what somebody asked for. A state that is not listed is not vouched for.
+# Stopped is healthy, as somebody asked for it. Any state that is not listed is unhealthy.
 HEALTHY = frozenset({"working", "idle", "stopped"})
 
 

@@ -30,11 +30,11 @@ FIRST_GRANT_SECONDS = 10.0
 
 
 class Program:
-    """It is one start of the program under a watchdog, until its whole tree is gone."""
+    """One start of the program under a watchdog, until its whole tree is gone."""
 
     def __init__(self, argv: Sequence[str], environment: Mapping[str, str], epoch: int) -> None:
         self.epoch = epoch
-        self.line, theirs = socket.socketpair()
+        self.socket, theirs = socket.socketpair()
         with theirs:
             theirs.set_inheritable(True)
             settings = map(str, (theirs.fileno(), os.getpgrp(), GRACE, LONGEST_FREEZE))
@@ -50,17 +50,17 @@ class Program:
     def tell(self, message: Message) -> None:
         # Not by the channel's lock, as a signal handler may call this in the middle of a call.
         with contextlib.suppress(OSError):  # It has just ended.
-            self.line.sendall(frame(message))
+            self.socket.sendall(frame(message))
 
     def reports(self) -> Iterator[Message]:
-        channel = Channel(self.line)
+        channel = Channel(self.socket)
         with contextlib.suppress(EOFError):
             while True:
                 yield from channel.receive()
 
 
 class Command:
-    """A command holds the grant for one program, and starts it whenever it may run."""
+    """Holds the grant for one program, and starts it whenever it may run."""
 
     def __init__(
         self,
@@ -92,18 +92,18 @@ class Command:
         """The exit code. Call it on the main thread: it takes over the process's signals."""
         tree.adopt_orphans()
         # A shell that replaced itself with this process may have left it children of its own.
-        strangers = tree.children()
+        inherited = tree.children()
         handle(FORWARDED, self._forward)
         self._renewer.thread.start()
         try:
             while run := self._start(wait):
                 try:
-                    code = self._attend(run)
+                    code = self._wait_for(run)
                 finally:
-                    run.line.close()
+                    run.socket.close()
                     run.watchdog.wait()
                     # Only a watchdog that was itself killed leaves any.
-                    while not tree.kill_children(strangers):
+                    while not tree.kill_children(inherited):
                         time.sleep(0.005)
                     self._run = None
                 if code is not None:
@@ -157,7 +157,7 @@ class Command:
             time.sleep(pause := min(pause * 1.5, 0.1))
         return None
 
-    def _attend(self, run: Program) -> int | None:
+    def _wait_for(self, run: Program) -> int | None:
         """The program's exit code, or None if it was stopped."""
         for report in run.reports():
             match report:

@@ -1,7 +1,7 @@
 """The parent of the program under `andon run`, which adopts all of its orphans.
 
 It holds no connection and times the lease itself. So the tree is frozen even if `andon run` is
-suspended, and dies when the line to `andon run` closes, however that happens.
+suspended, and dies when the socket to `andon run` closes, however that happens.
 """
 
 import contextlib
@@ -40,7 +40,7 @@ def handle(numbers: Iterable[int], handler: Callable[[int], object]) -> None:
 
 
 class Terminal:
-    """It hands the terminal to the program and back.
+    """Hands the terminal to the program and back.
 
     The program has a process group of its own, so that a shell's `fg` cannot thaw it.
     """
@@ -66,49 +66,54 @@ class Terminal:
 
 
 class Watchdog:
-    """The watchdog starts the program, and freezes, thaws and kills its whole tree."""
+    """Starts the program, and freezes, thaws and kills its whole tree."""
 
     def __init__(
-        self, line: socket.socket, job: int, grace: float, patience: float, argv: Sequence[str]
+        self,
+        connection: socket.socket,
+        job: int,
+        grace: float,
+        longest_freeze: float,
+        argv: Sequence[str],
     ) -> None:
-        """`job` is the process group of `andon run`, and `patience` the longest freeze."""
-        self._line = Channel(line)
+        """`job` is the process group of `andon run`."""
+        self._channel = Channel(connection)
         self._job = job
         self._grace = grace
-        self._patience = patience
+        self._longest_freeze = longest_freeze
         self._argv = argv
         self._terminal = Terminal()
         self._pid = 0
         self._reaped = self._frozen = False
         self._freeze_at = -math.inf
         self._kill_at = math.inf
-        # Those told to end. On macOS, one whose parent ends first is no descendant any more.
-        self._told: list[psutil.Process] = []
+        # Those sent SIGTERM. On macOS, one whose parent ends first is no descendant any more.
+        self._terminated: list[psutil.Process] = []
         # The last report. The first cause of the end stands.
         self._ending: messages.ProgramEnded | None = None
 
     def run(self) -> None:
         tree.adopt_orphans()
-        bell, button = socket.socketpair()
-        button.setblocking(False)
-        signal.set_wakeup_fd(button.fileno(), warn_on_full_buffer=False)
+        wakeup, signalled = socket.socketpair()
+        signalled.setblocking(False)
+        signal.set_wakeup_fd(signalled.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         handle(FORWARDED, lambda _: None)
-        born = clock()
-        while self._reap() or not self._ending or any(map(tree.alive, self._told)):
+        started = clock()
+        while self._reap() or not self._ending or any(map(tree.alive, self._terminated)):
             now = clock()
-            if now >= max(self._freeze_at, born) + self._patience:
+            if now >= max(self._freeze_at, started) + self._longest_freeze:
                 self._end(None, grace=0)
             if now >= self._kill_at or (self._ending and now >= self._freeze_at):
-                tree.kill([*tree.children(), *self._told])
+                tree.kill([*tree.children(), *self._terminated])
             elif self._pid and not self._frozen and now >= self._freeze_at:
                 self._freeze()
             waits = (moment - now for moment in (self._freeze_at, self._kill_at) if moment > now)
-            sources = [each for each in (bell, self._line.socket) if each.fileno() >= 0]
+            sources = [each for each in (wakeup, self._channel.socket) if each.fileno() >= 0]
             ready = select.select(sources, [], [], min([TICK, *waits]))[0]
-            if bell in ready:
-                bell.recv(4096)
-            if self._line.socket in ready:
+            if wakeup in ready:
+                wakeup.recv(4096)
+            if self._channel.socket in ready:
                 self._listen()
             if not self._ending and clock() < self._freeze_at:
                 if not self._pid:
@@ -121,26 +126,26 @@ class Watchdog:
 
     def _listen(self) -> None:
         try:
-            orders = self._line.receive()
+            received = self._channel.receive()
         except (EOFError, OSError):
-            self._line.socket.close()
+            self._channel.socket.close()
             self._end(None, grace=0)
             return
-        for order in orders:
-            match order:
+        for message in received:
+            match message:
                 case RunUntil():
-                    self._freeze_at = order.freeze_at
+                    self._freeze_at = message.freeze_at
                 case messages.EndProgram():
                     self._end(None, self._grace)
                 case messages.SendSignal():
-                    self._signal(order.number)
+                    self._signal(message.number)
                 case messages.Continue() if not self._frozen and clock() < self._freeze_at:
                     self._hand_terminal_over()
                     self._signal(signal.SIGCONT)
 
     def _report(self, message: Message) -> None:
         with contextlib.suppress(OSError):
-            self._line.send(message)
+            self._channel.send(message)
 
     def _start(self) -> None:
         self._pid = os.fork()
@@ -223,8 +228,8 @@ class Watchdog:
     def _end(self, code: int | None, grace: float) -> None:
         grace = 0 if self._frozen else grace
         if grace and not self._ending:
-            self._told = tree.family(tree.children())
-            tree.send(self._told, signal.SIGTERM)
+            self._terminated = tree.family(tree.children())
+            tree.send(self._terminated, signal.SIGTERM)
         self._ending = self._ending or messages.ProgramEnded(code)
         self._kill_at = min(self._kill_at, clock() + grace)
 

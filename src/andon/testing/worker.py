@@ -49,13 +49,13 @@ ENDS_AN_ATTEMPT = (
 )
 
 
-class AskingGate(LeasedGate):
-    """This gate asks the database at every check, so it has no lease for a debugger to outlast."""
+class QueryingGate(LeasedGate):
+    """Asks the database at every check, so it has no lease for a debugger to outlast."""
 
     def __init__(self, url: Url, on_news: Callable[[], None]) -> None:
         super().__init__(math.inf, clock)
         self.connection = Connection(url)
-        # An epoch that no permit has passed at, so that no check takes the short way.
+        # An epoch that no permit has passed at, so that no check takes the fast path.
         self.page = [math.inf, math.nan]
         self._gate = LeasedGate(math.inf, clock)
         self._on_news = on_news
@@ -73,7 +73,7 @@ class AskingGate(LeasedGate):
 
 
 class InlineHost(Host):
-    """This is the executor, as the app's guards and jobs see it."""
+    """The executor, as the app's guards and jobs see it."""
 
     gate: Any
     draining = False
@@ -82,7 +82,7 @@ class InlineHost(Host):
         self.name = NAME
         self.database = database
         self.scopes = scopes | {scope_names.ALL}
-        self.gate = AskingGate(database.url, self._interrupt)
+        self.gate = QueryingGate(database.url, self._interrupt)
         self.stops_ahead: dict[str, str | None] = {}
         self.stops_made: list[int] = []
         self._blocks: set[Block] = set()
@@ -123,7 +123,7 @@ class InlineHost(Host):
 
 
 class InlineWorker:
-    """It points an app at a database, until `close()`, and runs its jobs when it is told to."""
+    """Points an app at a database, until `close()`, and runs its jobs when it is told to."""
 
     def __init__(
         self, app: Any, url: str, *, queues: Iterable[str] = (), scopes: Iterable[str] = ()
@@ -164,7 +164,7 @@ class InlineWorker:
         if asyncio._get_running_loop():
             raise UsageError("this test has an event loop. Use `await worker.arun()`.")
         with asyncio.Runner() as loop:
-            for work in self._life(seconds(ahead, "ahead")):
+            for work in self._calls(seconds(ahead, "ahead")):
                 context = contextvars.Context()
                 if inspect.iscoroutinefunction(work):
                     loop.run(work(), context=context)
@@ -174,12 +174,12 @@ class InlineWorker:
 
     async def arun(self, ahead: Duration = 0) -> int:
         """The same on the test's event loop. A `def` job gets a thread."""
-        for work in self._life(seconds(ahead, "ahead")):
+        for work in self._calls(seconds(ahead, "ahead")):
             running = work() if inspect.iscoroutinefunction(work) else asyncio.to_thread(work)
             await asyncio.create_task(running, context=contextvars.Context())
         return self._attempts
 
-    def _life(self, ahead: float) -> Iterator[Callable[[], Any]]:
+    def _calls(self, ahead: float) -> Iterator[Callable[[], Any]]:
         """Everything that one runner would call, from its start-up hooks to its shut-down hooks."""
         self._attempts = 0
         self._claimer = self._register()
@@ -190,9 +190,9 @@ class InlineWorker:
                 self._attempts += 1
                 yield self._start(claimed.groups[0], view.epoch)
             elif ahead > 0:
-                leap = min(ahead, max(claimed.due_in or ahead, 0.001))
-                self._database.pool.fetch(Query(SKIP, [leap]))
-                ahead -= leap
+                skipped = min(ahead, max(claimed.due_in or ahead, 0.001))
+                self._database.pool.fetch(Query(SKIP, [skipped]))
+                ahead -= skipped
             else:
                 break
         yield from reversed(self._app.shutdown_hooks)
@@ -228,7 +228,7 @@ class InlineWorker:
         self._note(job, self._executor.run(job, handler, arguments))
 
     async def _run_async(self, job: CurrentJob, handler: Handler, arguments: Arguments) -> None:
-        """It does the supervisor's part too: it looks for a time limit, a cancel and a stop."""
+        """Also do the supervisor's part: look for a time limit, a cancel and a stop."""
         task = asyncio.create_task(self._executor.arun(job, handler, arguments))
         began, imposed = clock(), None
         try:

@@ -80,24 +80,17 @@ def _watch(demo: Demo, poller: LoggedProcess, worker: LoggedProcess, seconds: in
     for _ in range(seconds):
         since = time.monotonic()
         time.sleep(1)
+        # The poller's last line may be "idle" even in a second in which it has acted.
+        polling = "working" if poller.logged("acted", since) else poller.lines[-1][1]["event"]
+        states = (polling, _state(worker))
         cells = [
             f"says {state:<8} sent {len(process.logged('acted', since)):>2}   "
             f"waiting {demo.sql(query):>2}"
             for process, state, query in zip(
-                (poller, worker),
-                (
-                    "working" if poller.logged("acted", since) else _last_event(poller),
-                    _state(worker),
-                ),
-                WAITING.values(),
-                strict=True,
+                (poller, worker), states, WAITING.values(), strict=True
             )
         ]
         demo.show("".join(f"{cell:<42}" for cell in cells).rstrip())
-
-
-def _last_event(poller: LoggedProcess) -> str:
-    return str(poller.lines[-1][1]["event"])
 
 
 def _state(worker: LoggedProcess) -> str:

@@ -17,7 +17,7 @@ CLOSING_SECONDS = 10.0
 
 
 class GatewayHandle:
-    """Starts the gateway's process, hears its news, and ends it after the program."""
+    """Starts the gateway's process, reads its messages, and ends it after the program."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class GatewayHandle:
         self._environment = environment
         self._say = say
         ours, self._theirs = socket.socketpair()
-        self._line = Channel(ours)
+        self._channel = Channel(ours)
         self._closing = False
         self.used = self.spent = self.died = False
 
@@ -55,16 +55,16 @@ class GatewayHandle:
                 pass_fds=handed,
                 start_new_session=True,  # What a terminal signals is for the program.
             )
-        self._tell(self._settings)
+        self._send(self._settings)
         reader = threading.Thread(target=self._read, args=[end_program], daemon=True)
         reader.start()
-        with self._listener, self._line.socket:
+        with self._listener, self._channel.socket:
             try:
                 yield
             finally:
                 self._closing = True
                 with contextlib.suppress(OSError):
-                    self._line.socket.shutdown(socket.SHUT_WR)
+                    self._channel.socket.shutdown(socket.SHUT_WR)
                 reader.join(CLOSING_SECONDS)
                 process.kill()
                 process.wait()
@@ -72,22 +72,22 @@ class GatewayHandle:
     def expect_program(self) -> None:
         """Call it before each start of the program."""
         self.spent = False
-        self._tell(messages.ProgramStarting())
+        self._send(messages.ProgramStarting())
 
-    def _tell(self, message: Message) -> None:
+    def _send(self, message: Message) -> None:
         with contextlib.suppress(OSError):  # It has died, which the reader reports.
-            self._line.send(message)
+            self._channel.send(message)
 
     def _read(self, end_program: Callable[[str], None]) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                for message in self._line.receive():
-                    self._hear(message, end_program)
+                for message in self._channel.receive():
+                    self._handle(message, end_program)
         if not self._closing:
             self.died = True
             end_program("its gateway has died")
 
-    def _hear(self, message: Message, end_program: Callable[[str], None]) -> None:
+    def _handle(self, message: Message, end_program: Callable[[str], None]) -> None:
         match message:
             case messages.GatewayUsed():
                 self.used = True

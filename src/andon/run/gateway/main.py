@@ -1,4 +1,4 @@
-"""The gateway's process. It serves until its line to `andon run` closes, however that happens."""
+"""The gateway's process. It serves until its socket to `andon run` closes, however that happens."""
 
 import asyncio
 import contextlib
@@ -31,17 +31,17 @@ class QuietServer(uvicorn.Server):
         yield
 
 
-async def serve(line: socket.socket, listener: socket.socket) -> None:
+async def serve(connection: socket.socket, listener: socket.socket) -> None:
     loop = asyncio.get_running_loop()
-    channel = BufferedChannel(line, loop)
+    channel = BufferedChannel(connection, loop)
 
-    async def orders() -> AsyncIterator[Any]:
+    async def receive() -> AsyncIterator[Any]:
         with contextlib.suppress(ConnectionError):
-            while data := await loop.sock_recv(line, 65536):
-                for order in channel.feed(data):
-                    yield order
+            while data := await loop.sock_recv(connection, 65536):
+                for message in channel.feed(data):
+                    yield message
 
-    settings = await anext(heard := orders())
+    settings = await anext(received := receive())
     host = LocalHost(settings.url, settings.name, settings.scopes, settings.lease, None)
     proxy = Proxy(host, settings.routes, settings.nested, channel.send)
     config = uvicorn.Config(
@@ -59,14 +59,14 @@ async def serve(line: socket.socket, listener: socket.socket) -> None:
     )
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(QuietServer(config).serve([listener]))
-        async for _ in heard:
+        async for _ in received:
             proxy.reopen()
         await proxy.close(SETTLING_SECONDS)
         await asyncio.to_thread(host.sign_off)
         os._exit(0)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_worth_logging(record: logging.LogRecord) -> bool:
     """`andon run` itself tells of its grant, of refusals, and of a budget that is spent."""
     kind = getattr(record, "fields", {}).get("kind") or getattr(record, "event", "")
     return kind not in ("renewal_failed", "call_refused", "budget_spent")
@@ -77,7 +77,7 @@ def main() -> None:
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     log.configure(level=logging.WARNING)
-    log.logger.addFilter(_is_news)
+    log.logger.addFilter(_is_worth_logging)
     # It would report each reply that is cut on purpose.
     logging.getLogger("uvicorn.error").addFilter(lambda record: bool(record.exc_info))
     list_price("gpt-4o")  # The prices are slow to load, and the program is still starting.

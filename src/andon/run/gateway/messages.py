@@ -1,4 +1,4 @@
-"""What `andon run` and its gateway say to each other. Closing the line ends the gateway."""
+"""What `andon run` and its gateway say to each other. Closing the socket ends the gateway."""
 
 from andon.process.channel import Message
 from andon.run.gateway.routes import Route

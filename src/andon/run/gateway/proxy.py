@@ -27,7 +27,7 @@ from andon.stop.scopes import model_scopes
 # How long a request waits for the database, and how long for room before the wait is reported.
 WAIT_SECONDS = 5.0
 # For the program to read its last replies, and the refusal, before it is ended.
-LAST_WORDS_SECONDS = 0.25
+READING_SECONDS = 0.25
 MOST_NOTICES = 100
 
 METERED = "OpenAI's chat completions, Responses and embeddings, and Anthropic's messages"
@@ -95,7 +95,7 @@ class Proxy:
         )
 
     def _notice(self, text: str) -> None:
-        """Once, however many requests it befalls."""
+        """Tell the user once, however many requests have the same problem."""
         if text not in self._noticed:
             if len(self._noticed) > MOST_NOTICES:
                 self._noticed.clear()
@@ -177,7 +177,7 @@ class Proxy:
 
         async def finish() -> None:
             await self._no_calls.wait()
-            await asyncio.sleep(LAST_WORDS_SECONDS)
+            await asyncio.sleep(READING_SECONDS)
             self._report(CallsFinished())
 
         own = error.scope in self._host.scopes or error.scope.startswith("model:")

@@ -74,7 +74,7 @@ def redirect(environment: Mapping[str, str], routes: Sequence[Route], port: int)
     changes[GATEWAY_VARIABLE] = changes["OPENAI_BASE_URL"]
     if any(name.lower() in ("http_proxy", "all_proxy") for name in environment):
         # Or the program would hand its requests, and its keys, to the proxy in the clear.
-        for name, twin in (("no_proxy", "NO_PROXY"), ("NO_PROXY", "no_proxy")):
-            spared = environment.get(name) or environment.get(twin, "")
+        for name, other in (("no_proxy", "NO_PROXY"), ("NO_PROXY", "no_proxy")):
+            spared = environment.get(name) or environment.get(other, "")
             changes[name] = spared if spared == "*" else f"{spared},{HOST}".lstrip(",")
     return changes

@@ -18,8 +18,8 @@ TIMEOUTS = {"connect": 10.0, "read": None, "write": None, "pool": None}
 KEEPALIVE_SECONDS = 30.0
 
 CALL_HEADER = open_call.CALL_HEADER.encode()
-# They describe one connection.
-_OF_ONE_HOP = {
+# They apply to one connection, and are not forwarded.
+_HOP_BY_HOP = {
     b"connection",
     b"expect",
     b"keep-alive",
@@ -30,7 +30,7 @@ _OF_ONE_HOP = {
     b"transfer-encoding",
     b"upgrade",
 }
-_NOT_FORWARDED = _OF_ONE_HOP | {
+_NOT_FORWARDED = _HOP_BY_HOP | {
     b"accept-encoding",
     b"content-length",
     b"host",
@@ -113,7 +113,7 @@ def _tls() -> ssl.SSLContext:
 
 def reply_headers(response: httpx.Response, *, changed: bool = False) -> Headers:
     """Pass `changed` if the body may not be passed on whole."""
-    dropped = _OF_ONE_HOP
+    dropped = _HOP_BY_HOP
     if _is_compressed(response):
         dropped = dropped | {b"content-encoding", b"content-length"}
     elif changed:
