@@ -2,6 +2,7 @@
 
 from andon.app import App
 from andon.calls.call import CallGuard
+from andon.calls.prices import list_price
 from andon.calls.usage import Request
 from andon.db.durations import Duration, seconds
 from andon.errors import UsageError
@@ -66,3 +67,8 @@ def guard_tool(app: App, name: str, ref: object = None, arguments: object = None
     """
     request = Request("tool", name or "tool", ref, arguments=arguments)
     return CallGuard(app.executor, frozenset([scope_of("tool", name)]), request, DEFAULT_WAIT)
+
+
+def warm_up() -> None:
+    """A worker calls this before it forks, so that its runners share the list of prices."""
+    list_price("")

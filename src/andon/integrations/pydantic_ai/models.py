@@ -42,6 +42,11 @@ _COUNTS = (
 _messages: TypeAdapter[list[ModelMessage]] = ModelMessagesTypeAdapter
 
 
+def warm_up() -> None:
+    """A worker calls this before it forks, as Pydantic builds a schema on its first use."""
+    _messages.dump_json([])
+
+
 def guard_model(model: Model, gate: AgentCall) -> Model:
     """`gate` is open around the request, and a stop cancels the request through it."""
     inner = model
