@@ -100,6 +100,27 @@ def work(n):
     assert sorted((tmp_path / "report").read_text().split()) == ["1", "2", "3", "heading"]
 
 
+@pytest.mark.parametrize(
+    ("imported", "loaded"), [("json", False), ("andon.integrations.openai", True)]
+)
+def test_runners_share_the_list_of_prices_only_if_the_app_has_an_integration(
+    worker, imported, loaded
+):
+    source = f"import sys, {imported}\ndef work(n): return 'genai_prices.data' in sys.modules\n"
+    assert run_three(worker(HEAD + source + TASK)) == [[loaded, False]] * 3
+
+
+def test_runners_share_the_schema_for_messages_of_pydantic_ai(worker):
+    source = """
+import andon.integrations.pydantic_ai
+from pydantic_ai.messages import ModelMessagesTypeAdapter
+
+def work(n):
+    return type(ModelMessagesTypeAdapter.serializer).__name__
+"""
+    assert run_three(worker(HEAD + source + TASK)) == [["SchemaSerializer", False]] * 3
+
+
 def test_preload_forks_whatever_the_import_leaves(worker):
     running = worker(HEAD + NUMPY + TASK, "--preload")
     assert run_three(running) == [[1, False], [2, False], [3, False]]

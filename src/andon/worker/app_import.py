@@ -1,6 +1,8 @@
 """Importing the user's app in a worker's processes, and describing it to the supervisor."""
 
+import contextlib
 import hashlib
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -27,6 +29,18 @@ def import_app(order: Load) -> Any:
     if order.declared and order.declared != digest(task.spec for task in app.tasks.values()):
         raise CodeChanged(f"the tasks of {order.reference} have changed on disk")
     return app
+
+
+def warm_up_integrations() -> None:
+    """Call `warm_up` in each module of an integration that the app has imported.
+
+    It loads what the first call would. Before a fork, that is done once for all runners, which
+    share its memory.
+    """
+    for name, module in list(sys.modules.items()):
+        if name.startswith("andon.integrations.") and hasattr(module, "warm_up"):
+            with contextlib.suppress(Exception):  # The call that needs it will report it.
+                module.warm_up()
 
 
 def describe_app(app: Any) -> Manifest:

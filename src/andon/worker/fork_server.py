@@ -31,7 +31,7 @@ from andon.process.channel import Channel
 from andon.process.freeze_policy import Froze, RunUntil
 from andon.stop.clock import clock
 from andon.stop.death import report_death
-from andon.worker.app_import import CodeChanged, describe_app, import_app
+from andon.worker.app_import import CodeChanged, describe_app, import_app, warm_up_integrations
 from andon.worker.callbacks import serve_callbacks
 from andon.worker.fork_safety import ImportWatch, flush_files, reseeding_generators
 from andon.worker.messages import Broken, Exited, Fork, Forked, Load, Outdated
@@ -229,6 +229,8 @@ def _import_to_fork_from(order: Load, supervisor: Channel, kept: list[int]) -> A
         raise EOFError from None
     flush_files()
     manifest.hazard = None if order.preload else watch.hazard()
+    if not manifest.hazard:
+        warm_up_integrations()
     supervisor.send(manifest)
     if manifest.hazard:
         _start_again(environment, folder, kept)
