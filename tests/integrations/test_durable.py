@@ -332,3 +332,52 @@ def test_a_reply_that_a_stop_kept_from_being_stored_is_not_recorded_as_finished(
     office.go_on()
     assert (job.state, [call.state for call in job.calls]) == ("done", ["interrupted", "finished"])
     assert [call.usd for call in job.calls] == [charge.usd for charge in office.vendor.bill]
+
+
+@frameworks
+@pytest.mark.parametrize(
+    ("before", "after"), [("ab", "b"), ("ab", "ac"), ("a", "bc")], ids=["less", "other", "more"]
+)
+def test_runs_in_turn_fail_the_job_if_their_list_has_changed(office, framework, before, after):
+    run = office.agent(framework, durable=True)
+
+    async def handler():
+        for ticket in before if andon.current_job().attempt == 1 else after:
+            await run(f"{ticket}: email")
+        await andon.current_job().aapprove("publish")
+
+    job = office.start(handler)
+    office.approve(job)
+    assert (job.state, job.failures, len(office.started)) == ("failed", 1, len(before))
+    assert "asked something else" in job.error
+
+
+@frameworks
+def test_the_only_run_of_a_job_or_a_step_goes_on_whatever_its_prompt(office, framework):
+    run = office.agent(framework, approve="refund")
+
+    async def handler():
+        job = andon.current_job()
+        await run(f"try {job.attempt}: email")
+        return await job.astep("pay", run, f"try {job.attempt}: lookup; refund")
+
+    job = office.start(handler)
+    office.approve(job)
+    assert (job.state, office.started) == ("done", ["email", "lookup", "refund"])
+
+
+def test_an_agent_that_is_a_tool_goes_on_after_a_deploy_changes_its_instructions(office):
+    def team(agent):
+        helper = agent.clone(instructions=lambda _, __: f"Release {andon.current_job().attempt}")
+        return agent.clone(tools=[helper.as_tool("delegate", "A helper.")])
+
+    follow = office.vendor.script
+    office.vendor.script = lambda asked: (
+        [("delegate", {"input": "email; refund"})]
+        if "delegate" in asked.tools and not asked.results
+        else follow(asked)
+    )
+    run = office.agent("openai_agents", approve="refund", team=team)
+    job = office.start(lambda: run("delegate"))
+    office.approve(job)
+    assert (job.state, office.started) == ("done", ["email", "refund"])

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from datetime import datetime
 
 import pytest
 
@@ -96,3 +97,68 @@ def test_a_tool_that_refuses_its_answer_gets_a_new_one(office, framework):
     assert (job.state, office.started.count("email")) == ("done", 1)
     # The Agents SDK tells the model of the error, and so does not fail the job.
     assert len(set(answers)) == len(answers) == (1 if framework == "openai_agents" else 2)
+
+
+def in_turn(office, framework, lists, **options):
+    """A tool that asks about each item of a list, and then waits. `lists` has one an attempt."""
+
+    async def ask(_):
+        for prompt in lists[min(attempt(), len(lists)) - 1]:
+            answers.append((prompt, await helper(prompt)))
+        await andon.current_job().aapprove("publish")
+
+    answers, office.does["ask"] = [], ask
+    run, helper = office.agent(framework, durable=True), office.agent(framework, **options)
+    job = office.start(lambda: run("ask"))
+    office.approve(job)
+    # The vendor never words two replies alike.
+    assert len(set(answers)) == len({answer for _, answer in answers})
+    return job, answers
+
+
+@adapters
+@pytest.mark.parametrize(
+    "lists",
+    [
+        (["order 1:"], ["order 2:"]),
+        (["2020-01-01:", "2020-01-02:"], ["2020-01-03:", "2020-01-02:"]),
+        (["a: email", "b: lookup"], ["b: lookup", "a: email", "c: refund"]),
+        (["b: email"], ["a:", "b: email"]),
+    ],
+    ids=["replaced", "dates", "reordered", "inserted"],
+)
+def test_those_in_turn_keep_their_own_replies_if_the_list_changes(office, framework, guard, lists):
+    job, answers = in_turn(office, framework, lists, guard=guard)
+    assert job.state == "done", job.errors
+    assert len(set(answers)) == len({*lists[0], *lists[1]})
+    assert all(office.started.count(name) <= 1 for name in ("email", "lookup", "refund"))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"guard": False}, {"durable": True}], ids=["own adapter", "none", "durable"]
+)
+def test_one_that_may_be_an_earlier_one_in_other_words_fails_the_job(office, framework, options):
+    job, _ = in_turn(office, framework, (["order 1: email"], ["order 2: email"]), **options)
+    assert (job.state, job.failures, office.started.count("email")) == ("failed", 1, 1)
+    assert "asked something else" in job.error
+    office.app.retry(job, from_step=re.search(r'--from "(.*)"', job.error)[1])
+    office.go_on()
+    office.approve(job)
+    assert (job.state, office.started.count("email")) == ("done", 2)
+
+
+@pytest.mark.parametrize("how", ["in turn", "durable", "at once"])
+def test_the_time_in_their_prompts_makes_none_do_anything_twice(office, framework, how):
+    async def ask(_):
+        plans = ["email", "lookup"]
+        runs = (helper(f"It is {datetime.now()}: {plan}") for plan in plans)
+        answers = await asyncio.gather(*runs) if how == "at once" else [await run for run in runs]
+        await andon.current_job().aapprove("publish")
+        return " ".join(map(answer_in, answers))
+
+    office.does["ask"] = ask
+    run, helper = (office.agent(framework, durable=each) for each in (True, how == "durable"))
+    job = office.start(lambda: run("ask"))
+    office.approve(job)
+    assert answer_in(job.result(0)) == "email done lookup done"
+    assert (sorted(office.started), len(office.turns)) == (["ask", "ask", "email", "lookup"], 6)

@@ -1,7 +1,8 @@
 """The names under which an agent's calls are stored in their job, the same on every attempt.
 
 A durable run is "(agent 1)", by its order within the enclosing step or tool call. Inside it are
-"reply 1", then "tool 1 NAME ID DIGEST" for each tool that it asked for, "reply 2" and so on.
+"reply 1", then "tool 1 NAME ID DIGEST" for each tool that it asked for, "reply 2" and so on. The
+first reply is stored with its question, so that a run never gets the replies of another.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ from dataclasses import dataclass, field
 from andon.db.functions import storable
 from andon.db.ops import Op
 from andon.errors import GiveUp, UsageError
+from andon.integrations.question import Question, question_of
 from andon.integrations.stored_errors import RunFailure, dump_error, load_error
 from andon.integrations.sub_agents import SubAgents, request_digest
 from andon.queue.current import CurrentJob
@@ -34,13 +36,26 @@ OVERLAP = (
     "one the replies of the other. Put each in a step with its own name: "
     'await job.astep(f"answer {customer}", ...).'
 )
+CHANGED = (
+    'an agent was asked something else than on an earlier attempt, which stored "{key}". It could '
+    "get the replies of another run, or repeat its own tools. Work out prompts, and any list that "
+    "they come from, in a step. To forget that run and all after it, retry the job with "
+    '--from "{key}".'
+)
 # Of a tool's name or a call's id in a key. The digest beside them covers the whole.
 MAX_SHOWN = 60
-_RESULT, _ERROR = '{"result":', '{"error":'
+_RESULT, _ERROR = '"result":', '{"error":'
 
 
 class OverlapUsageError(UsageError, GiveUp):
     """It is not retried, as the two runs might then begin in the other order, and apart."""
+
+
+class ChangedRunUsageError(UsageError, GiveUp):
+    """It is not retried, as the next attempt would ask the same."""
+
+    def __init__(self, key: str) -> None:
+        super().__init__(CHANGED.format(key=key))
 
 
 @dataclass
@@ -50,6 +65,8 @@ class _Order:
     latest: int = 0
     running: set[int] = field(default_factory=set)
     overlapped: bool = False
+    # The first reply of a run that was asked something else, if that may be another run's.
+    changed: str | None = None
     failure: RunFailure | None = None
 
 
@@ -72,6 +89,8 @@ class StoredCall:
         self.text: str | None = None
         # Whether it ended in an error of its own code, and not of a call inside it.
         self.has_own_error = False
+        # For the first reply of a run.
+        self.question: Question | None = None
         self._store = store
 
     def recall(self) -> Op[str | None]:
@@ -84,6 +103,8 @@ class StoredCall:
         if not self.replays:
             return None
         yield from unit.journal.load()
+        if self.question:
+            store.check_question(unit.key, self.question)
         # Only a durable run is handed back in a deploy, which `Unit.recall` would do.
         if not unit.journal.recall(unit.key):
             if not store.durable:
@@ -93,10 +114,11 @@ class StoredCall:
         self.text = text = yield from unit.recall()
         if text and text.startswith(_ERROR):
             raise load_error(text[len(_ERROR) : -1])
-        return text and text[len(_RESULT) : -1]
+        return text and text[text.index(_RESULT) + len(_RESULT) : -1]
 
     def keep(self, result: str) -> None:
-        self.text = f"{_RESULT}{result}}}"
+        question = f'"question":{self.question.dump()},' if self.question else ""
+        self.text = f"{{{question}{_RESULT}{result}}}"
 
     def keep_error(self, error: BaseException) -> None:
         self.text = f"{_ERROR}{dump_error(error)}}}"
@@ -139,8 +161,11 @@ class RunStore:
         # A durable run also stores the calls of the agents that run inside it.
         self.inherits = not durable and any(type(each) is _DurableRun for each in all_enclosing())
         self.replays = durable or self.inherits
+        self._is_in_a_tool = is_in_a_tool()
         # What tells this run's order from that of others in the same step, such as a graph's node.
         self.label = ""
+        # It is all that its tool call does, so it cannot be taken for another.
+        self.is_whole_tool = False
         self.number = self.replies = 0
         self._branch = enclosing.get()
         self._order: _Order | None = None
@@ -148,6 +173,8 @@ class RunStore:
         self._earlier_failure: RunFailure | None = None
         self._sub_agents: SubAgents | None = None
         self._last_reply = ""
+        self._by_order = False
+        self._question: Question | None = None
         self._unfinished: dict[str, tuple[StoredCall, BaseException | None]] = {}
 
     @property
@@ -196,21 +223,55 @@ class RunStore:
             if order.overlapped:
                 raise OverlapUsageError(OVERLAP)
 
-    def reply(self, request: bytes, by_order: bool = True) -> StoredCall:
-        """Only finished replies are counted, so a fallback model takes the failed one's place."""
-        if not (self.inherits and self._branch):
-            return self._call(f"reply {self.replies + 1}", "reply", self.durable)
+    def reply(self, request: bytes, prompt: bytes, by_order: bool = True) -> StoredCall:
+        """`request` is all that the model is sent, and `prompt` is the last message of that.
+
+        Only finished replies are counted, so a fallback model takes the failed one's place.
+        """
+        if self.replays and not (self.replies or self._question):
+            # A job's own agent goes on after a deploy that changes its instructions or tools.
+            whole = self.inherits or (self._is_in_a_tool and not self.checkpointed)
+            self._question = Question(request if whole else prompt, self.job.journal_of())
+        if self.inherits:
+            call = self._call(self._sub_agents_reply(request, by_order), "reply", True)
+        else:
+            call = self._call(f"reply {self.replies + 1}", "reply", self.durable)
+        call.question = None if self.replies else self._question
+        return call
+
+    def _sub_agents_reply(self, request: bytes, by_order: bool) -> str:
+        assert self._branch and self._question
         asked = request_digest(request)
         if not self._sub_agents:
             shared, key = self.job.journal_of().agents, self._branch.key
             self._sub_agents = shared.get(key) or shared.setdefault(
                 key, SubAgents(self.job, self._branch)
             )
-            self.number = self._sub_agents.begin(asked)
+            self.number = self._sub_agents.begin(asked, self._question)
         # A checkpointer skips replies, and a hook or a guardrail may skip whole runs.
-        by_order &= isinstance(self._branch, Unit) and not self.checkpointed
+        self._by_order = by_order = (
+            by_order and isinstance(self._branch, Unit) and not self.checkpointed
+        )
         self._last_reply = self._sub_agents.name(self.number, self.replies + 1, asked, by_order)
-        return self._call(self._last_reply, "reply", True)
+        return self._last_reply
+
+    def check_question(self, key: str, question: Question) -> None:
+        """Raise if the run that was stored under this one's number may be another.
+
+        The only run of a job or a step is known by that, as a step is by its name.
+        """
+        if not (order := self._order) or self.is_whole_tool:
+            return
+        journal = self.job.journal_of()
+        if (earlier := question_of(journal, key)) and not question.repeats(earlier):
+            order.changed = order.changed or key
+        second = f"{self._place}2){NESTED}"
+        if order.changed and (
+            self._is_in_a_tool
+            or self.number > 1
+            or any(each.startswith(second) for each in list(journal.stored))
+        ):
+            raise ChangedRunUsageError(order.changed)
 
     def reply_by_request(self, request: bytes) -> StoredCall:
         """For a model that is asked only now and then, so that order tells nothing."""
@@ -225,6 +286,9 @@ class RunStore:
         """
         if self._sub_agents and self._sub_agents.has_twin(self.number):
             raise OverlapUsageError(OVERLAP)
+        in_turn = self._sub_agents if self._by_order else None
+        if in_turn and (key := in_turn.may_be_repeated(self.number)):
+            raise ChangedRunUsageError(key)
         reply = None if self.durable else asked_in or self._last_reply
         whole = digest([name, id, arguments, reply])
         shown = storable(f"{name[:MAX_SHOWN]} {str(id)[:MAX_SHOWN]}").replace(NESTED, " ")
@@ -289,6 +353,10 @@ class RunStore:
         finally:
             with contextlib.suppress(ValueError):  # A framework ends it in another context.
                 enclosing.reset(token)
+
+
+def is_in_a_tool() -> bool:
+    return any(isinstance(each, Unit) and each.kind == "tool" for each in all_enclosing())
 
 
 def _is_reply(key: str) -> bool:

@@ -11,11 +11,9 @@ from typing import NamedTuple
 from langchain_core.messages import AIMessage, BaseMessage, RemoveMessage, ToolMessage
 
 from andon.errors import UsageError
-from andon.integrations.durable import RunStore, digest
+from andon.integrations.durable import RunStore, digest, is_in_a_tool
 from andon.integrations.langchain.state import graph_path, is_checkpointed
 from andon.integrations.run import AgentRun
-from andon.queue.journal import all_enclosing
-from andon.queue.steps import Unit
 
 MARK = "andon_reply"
 
@@ -81,8 +79,7 @@ def _open(run: AgentRun, durable: bool) -> RunStore | None:
 def _label(checkpointed: bool) -> str:
     """An agent in a node of a larger graph is known by that node, as nodes run in any order."""
     path = graph_path()
-    in_tool = any(isinstance(each, Unit) and each.kind == "tool" for each in all_enclosing())
-    if in_tool or not path:
+    if is_in_a_tool() or not path:
         return ""
     # A task's id tells two visits to a node apart, but only a checkpointer keeps it.
     return digest(path if checkpointed else re.sub(r":[^|]*", "", path))

@@ -94,10 +94,11 @@ class GuardMiddleware(FrameworkAdapter, AgentMiddleware[Any, Any, Any]):
         # A dict describes a tool that the vendor runs.
         hosted = (str(t.get("name") or t.get("type")) for t in request.tools if isinstance(t, dict))
         run.check_tools((tool.name for tool in request.tools if isinstance(tool, BaseTool)), hosted)
-        name, content = model_name(model, request.model_settings), b""
-        if run.store and run.store.inherits:
-            content = content_of(name, request.system_prompt, said_in([request.messages]))
-        turn = ModelTurn(run, name, run.store.reply(content) if run.store else None)
+        name, content, prompt = model_name(model, request.model_settings), b"", b""
+        if (store := run.store) and (store.inherits or (store.durable and not store.replies)):
+            said = said_in([request.messages])
+            content, prompt = content_of(name, request.system_prompt, said), content_of(said[-1:])
+        turn = ModelTurn(run, name, store.reply(content, prompt) if store else None)
         if getattr(model, "stream_usage", False) is None:
             # Except at OpenAI's own address, ChatOpenAI's streams would report no usage.
             request = request.override(model=model.model_copy(update={"stream_usage": True}))

@@ -78,7 +78,7 @@ def _turn(model: BaseChatModel, prompts: Any, options: dict[str, Any]) -> ModelT
     elif (run := _sub_agent_run()) and run.store:
         # Only that node of `create_agent` is sure to ask its questions in one order.
         by_order = configured().get("checkpoint_ns", "").startswith(f"{graph_path()}|model:")
-        reply = functools.partial(run.store.reply, by_order=by_order)
+        reply = functools.partial(run.store.reply, prompt=b"", by_order=by_order)
     else:
         return None
     name = model_name(model, options)

@@ -56,10 +56,12 @@ class _ModelCall:
             whole.run.check_tools(tool_names(whole.agent, offered), unguarded)
         names = names or [type(model).__name__]
         tools = [getattr(tool, "params_json_schema", tool.name) for tool in given.get("tools", ())]
-        content = content_of(names, given.get("system_instructions"), given.get("input"), tools)
+        said = given.get("input")
+        content = content_of(names, given.get("system_instructions"), said, tools)
         request = model_request(names[0], content, self._settings.max_tokens, None)
         run = whole.run if is_turn else AgentRun(whole.run.adapter, whole.run)
-        stored = run.store.reply(content) if run.store else None
+        prompt = content_of(said[-1:] if isinstance(said, list) else said)
+        stored = run.store.reply(content, prompt) if run.store else None
         self.call = AgentCall(run, model_scopes(names), request, stored, id=model)
 
     def send(self, method: Callable[..., Any], model: Model, streams: bool) -> Any:

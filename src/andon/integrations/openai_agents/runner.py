@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import sys
 import warnings
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -191,7 +192,9 @@ def _inheriting(unguarded: Callable[..., Any], guarded: Callable[..., Any]) -> C
         run, store = AgentRun(outer.run.adapter, outer.run), outer.run.store
         # One tool call has one `as_tool` run, so its order is certain. Other runs may overlap.
         as_tool = isinstance(options.get("context"), ToolContext)
-        run.open_store(as_tool and bool(store and store.replays))
+        if own := run.open_store(as_tool and bool(store and store.replays)):
+            # A tool of the user's may pass its context on too, to any number of runs.
+            own.is_whole_tool = sys._getframe(1).f_globals.get("__name__") == Agent.__module__
         return guarded(run, starting_agent, input, options)
 
     return start

@@ -194,9 +194,8 @@ class _GuardedModel(_BorrowedModel):
         content = content_of(name, instructions, tools, said)
         cap = {**(self.settings or {}), **(settings or {})}.get("max_tokens")
         request = model_request(name, content, cap, self.system)
-        return AgentCall(
-            run, self._scopes, request, run.store.reply(content) if run.store else None
-        )
+        stored = run.store.reply(content, content_of(said[-1:])) if run.store else None
+        return AgentCall(run, self._scopes, request, stored)
 
 
 async def _finish_stream(

@@ -1,0 +1,117 @@
+"""What an agent's run was first asked. It tells the run from others on a later attempt.
+
+A prompt often says what time it is, which makes it no other question. Any other date or time does,
+as it may be all that tells two items of a list apart.
+"""
+
+import calendar
+import hashlib
+import re
+from collections.abc import Container
+from datetime import UTC, datetime, time, timedelta
+
+import msgspec
+
+from andon.queue.journal import Journal
+from andon.stop.clock import clock
+
+# A clock may be shown without its seconds.
+SLACK = timedelta(minutes=1)
+
+_STORED = re.compile(r'\{"question":(.*?),"result":')
+_MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
+_TIMES = re.compile(
+    rf"""(?=[\dADFJMNOSTW])(?<!\d)(?:
+      (?P<stamp>\d{{4}}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:?\d\d)?)
+    | (?P<unix>\d{{10}})(?:\d{{3}}|\.\d+)?
+    | (?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)(?::\d\d(?:\.\d+)?)?(?:\ ?(?P<half>[AaPp])[Mm])?
+    | (?P<date>\d{{1,4}}[-/.]\d\d?[-/.]\d{{1,4}}
+        | {_MONTH}\ +\d\d?(?:,?\ \d{{4}})? | \d\d?\ {_MONTH}(?:\ \d{{4}})?)
+    | (?P<weekday>Mon|Tue|Wed|Thu|Fri|Sat|Sun)(?:[a-z]*day)?\b
+    | \d\d?\ o'clock
+    )(?!\d)""",
+    re.VERBOSE,
+)
+
+
+class StoredQuestion(msgspec.Struct, omit_defaults=True):
+    # Of its text without `now`.
+    digest: str
+    # Those of its dates and times that were the present, by their places among them all.
+    now: dict[int, str] = {}
+
+
+def question_of(journal: Journal, key: str) -> StoredQuestion | None:
+    """What the first reply of a run was stored with."""
+    entry = journal.stored.get(key)
+    found = _STORED.match(entry.result or "") if entry else None
+    return msgspec.json.decode(found[1], type=StoredQuestion) if found else None
+
+
+class Question:
+    def __init__(self, asked: bytes, journal: Journal) -> None:
+        self._text = asked.decode(errors="replace")
+        self._times = list(_TIMES.finditer(self._text))
+        # The attempt may have read the clock at any time since it began.
+        now, age = datetime.now(UTC), timedelta(seconds=clock() - journal.began)
+        span = now - age - SLACK, now + SLACK
+        self._now = {n: each[0] for n, each in enumerate(self._times) if _is_within(each, *span)}
+        self._digests: dict[frozenset[int], str] = {}
+
+    def dump(self) -> str:
+        stored = StoredQuestion(self._digest(frozenset(self._now)), self._now)
+        return msgspec.json.encode(stored).decode()
+
+    def repeats(self, earlier: StoredQuestion) -> bool:
+        return earlier.digest == self._digest(frozenset(earlier.now)) and all(
+            n in self._now or (n < len(self._times) and self._times[n][0] == then)
+            for n, then in earlier.now.items()
+        )
+
+    def _digest(self, without: frozenset[int]) -> str:
+        if without not in self._digests:
+            self._digests[without] = hashlib.sha256(self._cut(without).encode()).hexdigest()[:32]
+        return self._digests[without]
+
+    def _cut(self, places: Container[int]) -> str:
+        pieces, start = [], 0
+        for n, each in enumerate(self._times):
+            if n in places:
+                pieces.append(self._text[start : each.start()])
+                start = each.end()
+        return "\0".join([*pieces, self._text[start:]])
+
+
+def _is_within(found: re.Match[str], start: datetime, end: datetime) -> bool:
+    """Without an offset, it may be in UTC or in local time."""
+    if found["unix"]:
+        return start.timestamp() <= int(found["unix"]) <= end.timestamp()
+    days = [moment.astimezone(zone) for moment in (start, end) for zone in (UTC, None)]
+    if found["stamp"]:
+        try:
+            stamp = datetime.fromisoformat(found["stamp"])
+        except ValueError:
+            return False
+        return any(start <= stamp.replace(tzinfo=stamp.tzinfo or d.tzinfo) <= end for d in days)
+    if found["hour"]:
+        hour = int(found["hour"])
+        if found["half"]:
+            hour = hour % 12 + 12 * (found["half"] in "Pp")
+        shown = time(hour, int(found["minute"]))
+        return any(start <= datetime.combine(day, shown, day.tzinfo) <= end for day in days)
+    if found["date"]:
+        return any(_is_on(found["date"], day) for day in days)
+    if found["weekday"]:
+        return any(calendar.day_abbr[day.weekday()] == found["weekday"] for day in days)
+    return True  # It is that hour somewhere.
+
+
+def _is_on(date: str, day: datetime) -> bool:
+    numbers = [int(each) for each in re.findall(r"\d+", date)]
+    if month := re.search(_MONTH, date):
+        is_in_month = month[0].startswith(calendar.month_abbr[day.month])
+        return is_in_month and numbers in ([day.day], [day.day, day.year])
+    return numbers == [day.year, day.month, day.day] or (
+        numbers[2] in (day.year, day.year % 100)
+        and numbers[:2] in ([day.day, day.month], [day.month, day.day])
+    )
