@@ -86,6 +86,12 @@ class RequirementCheck:
         if len(failing) > 1 and not solver.possible(wanted, *(self._trees[each] for each in sure)):
             return CheckResult((yield from self._found(sure, "none")))
         by_rows = yield from self._rate_limited(solver.answers)
+        unread = [each for each in sure if solver.denied & {*logic.leaves(self._trees[each])}]
+        if unread and not by_rows:  # Only a row that has passed shows that one can.
+            any_row = context.transaction.fetch(f"SELECT FROM {context.target} LIMIT 1")
+            seen = yield from context.transaction.attempt(any_row)
+            if isinstance(seen, DatabaseError) or not seen:
+                by_rows = self._doubt(unread, "judging that takes USAGE on the schemas it names")
         return CheckResult(worst(by_rows, self._doubt(closed)))
 
     def _nothing_wanted(self) -> Verdict:

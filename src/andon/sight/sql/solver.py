@@ -10,7 +10,7 @@ from andon.sight.sql import logic
 from andon.sight.sql.catalog import Relation
 from andon.sight.sql.logic import ANYTHING, FALSE, NULL, TRUE, Leaf, Node
 from andon.sight.sql.syntax import CLOCK, ROW, Tokens, columns_of, conjuncts, joined, split, text
-from andon.sight.sql.transaction import CheckTransaction, sql
+from andon.sight.sql.transaction import DENIED, CheckTransaction, sql
 
 MOST_VALUES = 200
 # A plan refers to its subqueries by number, and a random value proves nothing of the next one.
@@ -39,6 +39,8 @@ class Solver:
         self._assumed: dict[str, str | None] | None = {}
         # What they came to, apart from the time.
         self.answers: list[object] = []
+        # Those that this role may not name. A policy runs them all the same.
+        self.denied: set[Leaf] = set()
         self._never_null = [(ROW, ".", each.name) for each in relation.columns if each.not_null]
         self._collated = {each.name for each in relation.columns if each.own_collation}
 
@@ -87,6 +89,7 @@ class Solver:
         rows = yield from self._transaction.attempt(
             self._transaction.fetch(f"SELECT ({text(question)})::boolean")
         )
+        self._note_denial(rows, group)
         if not isinstance(rows, DatabaseError):
             truth = {True: TRUE, False: FALSE, None: NULL}[rows[0][0]]
             known = {TRUE: "'true'", FALSE: "'false'", NULL: "NULL"}[truth]
@@ -95,6 +98,10 @@ class Solver:
             for leaf in group:
                 if leaf.words == question or truth == FALSE:
                     leaf.truth = truth
+
+    def _note_denial(self, rows: object, group: list[Leaf]) -> None:
+        if isinstance(rows, DatabaseError) and rows.sqlstate == DENIED:
+            self.denied.update(group)
 
     def _note(self, words: Tokens, value: str | None = None) -> None:
         if any(CLOCK.fullmatch(word) for word in words):
@@ -122,6 +129,7 @@ class Solver:
                 selects.append(f"SELECT {number}, {value}")
         statement = sql("ranks", values=" UNION ALL ".join(selects), limit=MOST_VALUES)
         rows = yield from self._transaction.attempt(self._transaction.fetch(statement))
+        self._note_denial(rows, group)
         if isinstance(rows, DatabaseError) or len(rows) == MOST_VALUES:
             return
         timeless = [not any(map(CLOCK.fullmatch, words)) for _, words in sources]
