@@ -1,10 +1,15 @@
 """Django's settings are global, so the project runs in processes of its own."""
 
+import re
 from pathlib import Path
 
+import django
 import pytest
 
+import andon
+
 SITE = Path(__file__).with_name("django_site")
+TASKS = "django.tasks" if django.VERSION >= (6,) else "django_tasks"
 
 
 @pytest.fixture
@@ -19,6 +24,23 @@ def test_a_projects_tasks_are_enqueued_in_its_transactions_and_run_by_a_worker(s
     scenario = start("python", "scenario.py")
     assert scenario.wait(90) == 0
     assert "all well" in scenario.output
+
+
+def test_the_docs_settings_and_worker_run_a_task_that_is_enqueued_by_name(url, spawn, tmp_path):
+    page = (SITE.parents[1] / "docs" / "django.md").read_text()
+    settings, worker = re.findall(r"(?ms)^```python\n(.*?)^```", page)
+    files = {
+        "mysite/settings.py": (SITE / "settings.py").read_text() + settings,
+        "mysite/worker.py": worker,
+        "shop/tasks.py": f"from {TASKS} import task\n@task\ndef confirm(order): return order",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    spawn("andon", "worker", "mysite.worker:app", env={"SHOP_DATABASE": url}, cwd=tmp_path)
+    with andon.App(url) as app:
+        job = app.enqueue("shop.tasks.confirm", {"args": [], "kwargs": {"order": 7}})
+        assert job.result(60) == 7
 
 
 def test_bad_settings_are_named(start):
