@@ -381,3 +381,25 @@ def test_an_agent_that_is_a_tool_goes_on_after_a_deploy_changes_its_instructions
     job = office.start(lambda: run("delegate"))
     office.approve(job)
     assert (job.state, office.started) == ("done", ["email", "refund"])
+
+
+@frameworks
+def test_a_run_does_not_get_the_error_that_another_began_with(office, framework):
+    run, failed = office.agent(framework, durable=True), []
+
+    async def handler():
+        for ticket in "ac" if andon.current_job().attempt == 1 else "bc":
+            try:
+                await run(f"{ticket}:")
+            except andon.UsageError:
+                raise
+            except Exception:
+                failed.append(ticket)
+        await andon.current_job().aapprove("publish")
+
+    statuses = iter([500])
+    office.vendor.on_request = lambda: next(statuses, 200)
+    job = office.start(handler)
+    office.approve(job)
+    assert (job.state, failed) == ("failed", ["a"])
+    assert "asked something else" in job.error

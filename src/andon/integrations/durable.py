@@ -15,47 +15,23 @@ from dataclasses import dataclass, field
 
 from andon.db.functions import storable
 from andon.db.ops import Op
-from andon.errors import GiveUp, UsageError
-from andon.integrations.question import Question, question_of
+from andon.integrations.question import Question, question_of, unwrap, wrap
+from andon.integrations.replay_errors import (
+    NO_APPROVALS,
+    NO_WAITS,
+    OVERLAP,
+    ChangedRunUsageError,
+    OverlapUsageError,
+)
 from andon.integrations.stored_errors import RunFailure, dump_error, load_error
 from andon.integrations.sub_agents import SubAgents, request_digest
 from andon.queue.current import CurrentJob
 from andon.queue.journal import NESTED, Branch, all_enclosing, enclosing
 from andon.queue.steps import Unit
 
-NO_WAITS = (
-    "a tool cannot wait or ask for approval in this run: the job would start again from the top, "
-    "and repeat the agent's earlier calls. Give this agent an adapter with durable=True."
-)
-NO_APPROVALS = (
-    "a tool in rerun cannot ask for an approval: it runs on every attempt, but one approval allows "
-    "one call. Put the approval and what it allows in one job.step, or take the tool out of rerun."
-)
-OVERLAP = (
-    "two durable agent runs overlap in the same step or tool call, so another attempt could give "
-    "one the replies of the other. Put each in a step with its own name: "
-    'await job.astep(f"answer {customer}", ...).'
-)
-CHANGED = (
-    'an agent was asked something else than on an earlier attempt, which stored "{key}". It could '
-    "get the replies of another run, or repeat its own tools. Work out prompts, and any list that "
-    "they come from, in a step. To forget that run and all after it, retry the job with "
-    '--from "{key}".'
-)
 # Of a tool's name or a call's id in a key. The digest beside them covers the whole.
 MAX_SHOWN = 60
-_RESULT, _ERROR = '"result":', '{"error":'
-
-
-class OverlapUsageError(UsageError, GiveUp):
-    """It is not retried, as the two runs might then begin in the other order, and apart."""
-
-
-class ChangedRunUsageError(UsageError, GiveUp):
-    """It is not retried, as the next attempt would ask the same."""
-
-    def __init__(self, key: str) -> None:
-        super().__init__(CHANGED.format(key=key))
+_ERROR = '{"error":'
 
 
 @dataclass
@@ -114,11 +90,10 @@ class StoredCall:
         self.text = text = yield from unit.recall()
         if text and text.startswith(_ERROR):
             raise load_error(text[len(_ERROR) : -1])
-        return text and text[text.index(_RESULT) + len(_RESULT) : -1]
+        return text and unwrap(text)
 
     def keep(self, result: str) -> None:
-        question = f'"question":{self.question.dump()},' if self.question else ""
-        self.text = f"{{{question}{_RESULT}{result}}}"
+        self.text = wrap(result, self.question)
 
     def keep_error(self, error: BaseException) -> None:
         self.text = f"{_ERROR}{dump_error(error)}}}"
@@ -263,6 +238,9 @@ class RunStore:
         if not (order := self._order) or self.is_whole_tool:
             return
         journal = self.job.journal_of()
+        if self.failure:
+            self.failure.question = question
+            key = key if key in journal.stored else self.failure.key
         if (earlier := question_of(journal, key)) and not question.repeats(earlier):
             order.changed = order.changed or key
         second = f"{self._place}2){NESTED}"

@@ -12,7 +12,7 @@ from andon.db.database import Database
 from andon.db.ops import Op, Pause
 from andon.errors import GiveUp, Stopped, UsageError
 from andon.integrations.call import AgentCall, enclosing
-from andon.integrations.durable import NO_APPROVALS, NO_WAITS, OVERLAP, ChangedRunUsageError
+from andon.integrations.replay_errors import is_replay_error
 from andon.integrations.run import ToolPlace
 from andon.queue import step_codec
 from andon.queue.current import CurrentJob
@@ -231,9 +231,7 @@ class _Before:
 
 def _note_error(call: AgentCall, error: Exception, format: ResultFormat[T]) -> None:
     call.result = f"{type(error).__name__}: {error}"
-    if isinstance(error, ChangedRunUsageError) or (
-        isinstance(error, UsageError) and str(error) in (NO_WAITS, NO_APPROVALS, OVERLAP)
-    ):
+    if is_replay_error(error):
         call.run.fail(error)
     # An error that a stop has caused is no answer.
     if not (stored := call.stored) or call.run.error or call.permit.revoked:

@@ -18,7 +18,8 @@ from andon.stop.clock import clock
 # A clock may be shown without its seconds.
 SLACK = timedelta(minutes=1)
 
-_STORED = re.compile(r'\{"question":(.*?),"result":')
+_RESULT = '"result":'
+_STORED = re.compile(r'\{"question":(.*?),' + _RESULT)
 _MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
 _TIMES = re.compile(
     rf"""(?=[\dADFJMNOSTW])(?<!\d)(?:
@@ -41,14 +42,26 @@ class StoredQuestion(msgspec.Struct, omit_defaults=True):
     now: dict[int, str] = {}
 
 
+def wrap(result: str, question: "Question | None") -> str:
+    """The text to store for a result."""
+    asked = f'"question":{question.dump()},' if question else ""
+    return f"{{{asked}{_RESULT}{result}}}"
+
+
+def unwrap(text: str) -> str:
+    return text[text.index(_RESULT) + len(_RESULT) : -1]
+
+
 def question_of(journal: Journal, key: str) -> StoredQuestion | None:
-    """What the first reply of a run was stored with."""
+    """What a run's first reply, or its failure, was stored with."""
     entry = journal.stored.get(key)
     found = _STORED.match(entry.result or "") if entry else None
     return msgspec.json.decode(found[1], type=StoredQuestion) if found else None
 
 
 class Question:
+    """Compares what a run asks now with what a stored run asked."""
+
     def __init__(self, asked: bytes, journal: Journal) -> None:
         self._text = asked.decode(errors="replace")
         self._times = list(_TIMES.finditer(self._text))

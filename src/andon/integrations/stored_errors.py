@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from andon.db.ops import Op
+from andon.integrations.question import Question, unwrap, wrap
 from andon.queue.current import CurrentJob
 from andon.queue.journal import NESTED, Branch
 from andon.queue.steps import Unit
@@ -75,15 +76,16 @@ class RunFailure:
     def __init__(self, job: CurrentJob, run: Branch) -> None:
         self._job = job
         self._run = run
-        self._key = run.key + NESTED + FAILED
+        self.key = run.key + NESTED + FAILED
         # The error of its last call, unless the run has been seen to go on.
         self.error: BaseException | None = None
+        self.question: Question | None = None
         self._replayed: Exception | None = None
 
     def raise_if_stored(self) -> None:
         """For the first call of a replay that has no stored result."""
-        if (entry := self._job.journal_of().stored.get(self._key)) and entry.result:
-            self._replayed = self._replayed or load_error(entry.result)
+        if (entry := self._job.journal_of().stored.get(self.key)) and entry.result:
+            self._replayed = self._replayed or load_error(unwrap(entry.result))
             raise self._replayed
 
     def save(self) -> Op[None]:
@@ -92,7 +94,7 @@ class RunFailure:
             # As a reply, so that it is forgotten with those around it.
             with self._run.inside():
                 unit = Unit(self._job, FAILED, "reply")
-            yield from unit.save(dump_error(error))
+            yield from unit.save(wrap(dump_error(error), self.question))
 
     def settle(self, error: BaseException | None) -> Op[None]:
         """For the last run in its place, when the attempt has ended in `error`."""
@@ -100,4 +102,4 @@ class RunFailure:
         if journal.suspended:
             yield from self.save()
         elif error and self._replayed and self._replayed in (error, error.__cause__):
-            yield from journal.forget([self._key])  # It has failed the job, which is to try again.
+            yield from journal.forget([self.key])  # It has failed the job, which is to try again.
