@@ -75,8 +75,6 @@ def main() -> None:
             settings = getattr(command, "context_settings", None)
             cli.command(name, rich_help_panel=panel, context_settings=settings)(command)
     try:
-        if sys.argv[1:2] == ["worker"]:
-            import_module("andon.cli.worker").work_at_once(sys.argv[2:])
         cli(prog_name="andon")
     except AndonError as error:
         fail(error)

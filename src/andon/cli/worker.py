@@ -1,9 +1,7 @@
 """`andon worker`."""
 
-import inspect
 import re
-import sys
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated
 
 import typer
 
@@ -17,9 +15,6 @@ from andon.stop.lease import lease_seconds
 from andon.worker.start import work
 from andon.worker.supervisor.main import DEFAULT_CONCURRENCY, DEFAULT_DRAIN, Settings
 from andon.worker.supervisor.maintenance import RESCUE_SECONDS
-
-# Typer's exit code after Ctrl-C.
-INTERRUPTED = 130
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(?:i?b?)|(b))?")
 
@@ -95,48 +90,3 @@ def worker(
         log_level=log_level,
     )
     work(settings)
-
-
-def work_at_once(arguments: list[str]) -> None:
-    """Run a well-formed `andon worker` without Typer's parser.
-
-    That imports Pydantic, whose 7 MB the supervisor would hold for as long as it runs. This returns
-    only if the arguments need Typer's help or error message.
-    """
-    if options := plain_options(arguments):
-        try:
-            worker(**options)
-        except KeyboardInterrupt:
-            sys.exit(INTERRUPTED)
-        sys.exit(0)
-
-
-def plain_options(arguments: list[str]) -> dict[str, Any] | None:
-    """What Typer would call `worker` with, or None unless that is plain to see."""
-    hints = get_type_hints(worker)
-    _, *names = inspect.signature(worker).parameters
-    known = {f"--{name.replace('_', '-')}": name for name in names}
-    options: dict[str, Any] = {}
-    words = iter(arguments)
-    for word in words:
-        if not word.startswith("-") and "app" not in options:
-            options["app"] = word
-            continue
-        option, joined, text = word.partition("=")
-        if not (name := known.get(option)):
-            return None
-        if hints[name] is bool:
-            if joined:
-                return None
-            options[name] = True
-        elif not (text := text if joined else next(words, "")):
-            return None
-        elif hints[name] == list[str] | None:
-            options.setdefault(name, []).append(text)
-        elif hints[name] in (str, str | None):
-            options[name] = text
-        elif hints[name] in (int, int | None) and re.fullmatch(r"[0-9]{1,18}", text):
-            options[name] = int(text)
-        else:
-            return None
-    return options if "app" in options else None
