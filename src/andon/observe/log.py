@@ -19,16 +19,24 @@ def event(name: str, message: str, /, level: int = INFO, **fields: Any) -> None:
     """Log one event. Its record has `.event` and `.fields`. `exc_info=` is passed to logging."""
     if logger.isEnabledFor(level):
         exc_info = fields.pop("exc_info", None)
-        extra = {"event": name, "fields": fields}
-        logger.log(level, Line(message, fields), exc_info=exc_info, extra=extra, stacklevel=2)
+        _log(level, Line(message, fields), sys.exception() if exc_info is True else exc_info, name)
 
 
 def echo(name: str, message: str, level: int, error: BaseException, **fields: Any) -> None:
     """Give an event that another process prints to this one's other handlers, such as Sentry's."""
     if logger.isEnabledFor(level):
-        extra = {"event": name, "fields": fields, "echo": True}
-        exc_info = (type(error), error, error.__traceback__)
-        logger.log(level, Line(message, fields), exc_info=exc_info, extra=extra, stacklevel=2)
+        _log(level, Line(message, fields), error, name, echo=True)
+
+
+def _log(level: int, line: "Line", error: BaseException | None, name: str, **extra: Any) -> None:
+    """`logger.log` would search the stack for the caller, which is known."""
+    caller = sys._getframe(2)
+    code, extra["event"], extra["fields"] = caller.f_code, name, line.fields
+    exc_info = None if error is None else (type(error), error, error.__traceback__)
+    place = code.co_filename, caller.f_lineno
+    logger.handle(
+        logger.makeRecord("andon", level, *place, line, (), exc_info, code.co_name, extra)
+    )
 
 
 class Line:

@@ -3,7 +3,7 @@
 
 def printable(text: str, keep: str = "") -> str:
     """Spell out the characters that a terminal would obey, except those in `keep`."""
-    if text.isprintable():
+    if text.replace(keep, "").isprintable():
         return text
     return "".join(
         char if char.isprintable() or char in keep else char.encode("unicode_escape").decode()

@@ -107,31 +107,33 @@ CREATE OR REPLACE FUNCTION andon._settle(holder uuid, reported andon._outcome[])
 DECLARE
     moment timestamptz := clock_timestamp();
     last_given_back bigint := andon._last_given_back(holder, reported);
-    outcomes andon._outcome[] := ARRAY(
-        SELECT ROW(
-            report.id, report.attempt,
+    outcomes andon._outcome[];
+    kinds text[];
+    ids bigint[];
+    queues text[];
+BEGIN
+    WITH locked AS (
+        SELECT report.id, report.attempt,
             CASE WHEN jobs.cancelled THEN 'cancelled'
                  WHEN report.kind = 'waiting' AND jobs.woken THEN 'released'
                  WHEN report.kind = 'not_begun' AND andon._has_stored(jobs.id, jobs.attempt, jobs.started_at) THEN 'released'
                  WHEN report.kind = 'stopped' AND EXISTS (SELECT FROM andon.requeues WHERE stop = report.stop)
                      THEN 'released'
-                 ELSE report.kind END,
-            report.error, report.traceback, report.delay, report.stop, report.scope, report.waiting_for, report.until, NULL
-        )::andon._outcome
+                 ELSE report.kind END AS kind,
+            report.error, report.traceback, report.delay, report.stop, report.scope, report.waiting_for, report.until
         FROM unnest(reported) AS report JOIN andon.jobs ON andon._is(jobs.id, report.id)
         WHERE jobs.attempt = report.attempt AND jobs.executor = holder AND (report.serial > last_given_back) IS NOT FALSE
-        FOR UPDATE OF jobs);
-    unbegun bigint[] := ARRAY(SELECT id FROM unnest(outcomes) WHERE kind IN ('unfit', 'not_begun'));
-    unplaced bigint[];
-    queues text[];
-BEGIN
-    INSERT INTO andon.errors (job, attempt, executor, error, traceback)
-    SELECT id, attempt, (SELECT name FROM andon.executors WHERE id = holder), error, traceback
-    FROM unnest(outcomes) WHERE error IS NOT NULL AND kind <> 'unfit'
-    ON CONFLICT DO NOTHING;
+        FOR UPDATE OF jobs
+    ), noted AS (
+        INSERT INTO andon.errors (job, attempt, executor, error, traceback)
+        SELECT id, attempt, (SELECT name FROM andon.executors WHERE id = holder), error, traceback
+        FROM locked WHERE error IS NOT NULL AND kind <> 'unfit'
+        ON CONFLICT DO NOTHING
+    )
+    SELECT array_agg(ROW(id, attempt, kind, error, NULL, delay, stop, scope, waiting_for, until, NULL)::andon._outcome),
+           array_agg(kind)
+    INTO outcomes, kinds FROM locked;
 
-    UPDATE andon.jobs SET failures = failures + 1
-    WHERE id = ANY (ARRAY(SELECT id FROM unnest(outcomes) WHERE kind = 'failed'));
     WITH changed AS (
         UPDATE andon.jobs SET
             -- A retry under no limit needs no placing, which would write its row once more.
@@ -152,18 +154,23 @@ BEGIN
     )
     SELECT array_agg(id) FILTER (WHERE stage = 'waiting' AND kind <> 'waiting'),
            array_agg(DISTINCT queue) FILTER (WHERE stage IN ('scheduled', 'ready'))
-    INTO unplaced, queues FROM changed;
-    PERFORM andon._place(unplaced), ARRAY(SELECT andon._ring(unnest(queues)));
+    INTO ids, queues FROM changed;
+    PERFORM andon._place(ids), ARRAY(SELECT andon._ring(unnest(queues)));
 
-    PERFORM andon._archive(holder, array_agg(id), array_agg(attempt), NULL,
-        array_agg(kind::andon.ending), array_agg(error), array_agg(stop))
-    FROM unnest(outcomes) WHERE kind IN ('failed', 'stopped', 'cancelled') HAVING count(*) > 0;
+    IF kinds && '{failed, stopped, cancelled}' THEN
+        UPDATE andon.jobs SET failures = failures + 1
+        WHERE id = ANY (ARRAY(SELECT id FROM unnest(outcomes) WHERE kind = 'failed'));
+        PERFORM andon._archive(holder, array_agg(id), array_agg(attempt), NULL,
+            array_agg(kind::andon.ending), array_agg(error), array_agg(stop))
+        FROM unnest(outcomes) WHERE kind IN ('failed', 'stopped', 'cancelled');
+    END IF;
 
-    IF unbegun <> '{}' THEN
+    IF kinds && '{unfit, not_begun}' THEN
         UPDATE andon.jobs SET unfit_for = unfit_for || holder, why_unfit = outcome.error
         FROM unnest(outcomes) AS outcome WHERE andon._is(jobs.id, outcome.id) AND kind = 'unfit';
-        PERFORM andon._unclaim(holder, unbegun);
-        PERFORM andon._place(unbegun);
+        ids := ARRAY(SELECT id FROM unnest(outcomes) WHERE kind IN ('unfit', 'not_begun'));
+        PERFORM andon._unclaim(holder, ids);
+        PERFORM andon._place(ids);
     END IF;
 END $$;
 SELECT andon._pin_plans('andon._settle(uuid, andon._outcome[])');
