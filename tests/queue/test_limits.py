@@ -188,6 +188,15 @@ def test_a_limit_counts_the_jobs_of_its_own_line_and_of_others_in_one_claim(app,
     assert scopes(hand().claim_once(100))[wide] == 4
 
 
+def test_jobs_that_each_have_a_second_limit_of_their_own_all_start(app, add, hand):
+    app.limit("tenant:a", concurrency=450)
+    app.limit("user:*", concurrency=1000)
+    app.limit("plan:big", concurrency=430)
+    for n in range(500):
+        add(1, "tenant:a", f"user:{n}", "plan:big")
+    assert scopes(hand().claim())["plan:big"] == 430
+
+
 def test_jobs_behind_many_that_another_limit_holds_back_start(app, add, hand):
     app.limit("tenant:*", concurrency=3)
     app.limit("plan:*", rate="1/h")

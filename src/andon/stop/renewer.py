@@ -149,12 +149,11 @@ class Renewer:
         renew_at = renew_by = clock()
         report_at = math.inf
         while not self._closing:
-            connection = self._connection
-            self._linger = 0.0
-            if connection and not connection.closed and (heard := connection.notifications()):
-                if ops.run(self.holder.hear(heard), self._fetch):
-                    report_at = min(report_at, clock() + self._linger)
-                    renew_at = renew_by
+            connection, self._linger = self._connection, 0.0
+            heard = connection.notifications() if connection and not connection.closed else ()
+            if heard and ops.run(self.holder.hear(heard), self._fetch):
+                report_at = min(report_at, clock() + self._linger)
+                renew_at = renew_by
             now = clock()
             if now >= renew_at:
                 self._hurried, report_at = False, math.inf

@@ -86,7 +86,7 @@ class _Stack(traceback.StackSummary):
 
 
 def _stack(frames: TracebackType | None) -> list[Any]:
-    """Each path through the code is formatted once, as that parses its lines and failures repeat."""
+    """Each path through the code is formatted once. That parses its lines, and failures repeat."""
     path, frame = [], frames
     while frame:
         code = frame.tb_frame.f_code

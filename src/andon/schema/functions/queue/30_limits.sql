@@ -89,16 +89,16 @@ CREATE OR REPLACE FUNCTION andon.read_limits() RETURNS json LANGUAGE sql STABLE 
 $$;
 SELECT andon._expose('andon.read_limits()', 'operator viewer');
 
--- For each scope of the limited jobs that are running, how many carry it.
-CREATE OR REPLACE FUNCTION andon._running_by_scope() RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+-- For each scope of the limited jobs that are running, how many carry it. Only with `broad` does that include
+-- all, queue: and task:.
+CREATE OR REPLACE FUNCTION andon._running_by_scope(broad boolean DEFAULT true) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
         SELECT coalesce(jsonb_object_agg(scope, jobs), '{}') FROM (
-            SELECT scope, sum(jobs) AS jobs FROM (
-                SELECT andon._carried(queue, task, scopes) AS carried, count(*) AS jobs FROM andon.jobs
-                WHERE stage = 'running' AND lane IS NOT NULL GROUP BY queue, task, scopes
-            ) AS shapes, LATERAL (SELECT DISTINCT unnest(carried)) AS each (scope)
-            GROUP BY scope
+            SELECT scope, count(*) AS jobs FROM (
+                SELECT unnest(CASE WHEN broad THEN ARRAY(SELECT DISTINCT unnest(andon._carried(queue, task, scopes))) ELSE scopes END)
+                FROM andon.jobs WHERE stage = 'running' AND lane IS NOT NULL
+            ) AS carried (scope) GROUP BY scope
         ) AS counted);
 END $$;
 
@@ -137,7 +137,7 @@ BEGIN
     ) AS latest ON true;
 END $$;
 
--- Whether a held job is one that this worker can run at all.
+-- Whether a job is one that this worker can run at all.
 CREATE OR REPLACE FUNCTION andon._serves(holder uuid, queues text[], tasks text[], queue text, task text, unfit_for uuid[])
 RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN queue = ANY (queues) AND task = ANY (tasks) AND andon._fits(unfit_for, holder);
@@ -151,6 +151,7 @@ DECLARE
     job record;
     misplaced bigint[] := '{}';
     blocked bigint[] := '{}';
+    locked bigint[];
 BEGIN
     -- A `room` of NULL means that the lane's limit is gone.
     FOR job IN
@@ -170,21 +171,21 @@ BEGIN
             EXIT WHEN room = 0;
         END IF;
     END LOOP;
-    UPDATE andon.jobs SET lane = full_scope WHERE id = ANY (ARRAY(
-        SELECT id FROM andon.jobs WHERE id = ANY (blocked) AND stage::text = 'held' FOR UPDATE SKIP LOCKED));
-    moved := FOUND;
-    IF misplaced <> '{}' THEN
-        misplaced := ARRAY(SELECT id FROM andon.jobs WHERE id = ANY (misplaced) AND stage::text = 'held' FOR UPDATE SKIP LOCKED);
-        PERFORM andon._place(misplaced);
-        moved := moved OR misplaced <> '{}';
+    locked := ARRAY(
+        SELECT id FROM andon.jobs WHERE id = ANY (blocked || misplaced) AND stage::text = 'held' FOR UPDATE SKIP LOCKED);
+    moved := locked <> '{}';
+    IF moved THEN
+        UPDATE andon.jobs SET lane = full_scope WHERE id = ANY (ARRAY(SELECT unnest(blocked) INTERSECT SELECT unnest(locked)));
+        PERFORM andon._place(ARRAY(SELECT unnest(misplaced) INTERSECT SELECT unnest(locked)));
     END IF;
 END $$;
 
 -- Picks held jobs that may start. Lanes take turns: each call goes on from `place`, the last lane
 -- visited, which is '' at the end of a round. So a long lane costs what a short one does.
+-- `more` says that another call at once may find more.
 CREATE OR REPLACE FUNCTION andon._admit(
     holder uuid, queues text[], tasks text[], stops jsonb, broad boolean, want integer, INOUT place text,
-    OUT ids bigint[], OUT opens timestamptz, OUT contended boolean, OUT moved boolean
+    OUT ids bigint[], OUT opens timestamptz, OUT contended boolean, OUT more boolean
 ) LANGUAGE plpgsql AS $$
 DECLARE
     running jsonb;
@@ -213,9 +214,11 @@ DECLARE
         WHERE visit > 0;
     -- The lane of each job in `ids`.
     their_lanes text[] := '{}';
-    -- The scopes that have been met as another than a job's lane, and the room left under those that have a limit.
-    met text[] := '{}';
+    -- The room left under the limits that jobs have come under besides their lane's, and how many those are.
     rooms jsonb := '{}';
+    other_limits integer := 0;
+    -- The other scopes of the last job. The next is likely to share them.
+    known text[] := '{}';
     space record;
     full_scope text;
     other text;
@@ -223,7 +226,7 @@ DECLARE
 BEGIN
     ids := '{}';
     contended := false;
-    moved := false;
+    more := false;
     IF NOT EXISTS (SELECT FROM andon.jobs WHERE stage = 'held' AND lane > place COLLATE "C") THEN
         place := '';
         RETURN;
@@ -231,13 +234,15 @@ BEGIN
         contended := true;
         RETURN;
     END IF;
-    running := andon._running_by_scope();
+    running := andon._running_by_scope(broad);
     FOR job IN fronts(place) LOOP
         IF job.lane IS NULL THEN
             place := '';
             EXIT;
         END IF;
-        IF cardinality(ids) >= want THEN
+        -- Each change of `rooms` copies it, so a claim that meets many limits leaves the rest to the next.
+        IF cardinality(ids) >= want OR other_limits >= 200 THEN
+            more := more OR other_limits >= 200;
             EXIT WHEN job.lane <> place;
             CONTINUE;
         END IF;
@@ -248,16 +253,17 @@ BEGIN
         IF NOT job.barred AND job.run_at <= clock_timestamp() THEN
             CONTINUE WHEN (rooms ->> place)::integer <= 0;
             FOREACH other IN ARRAY job.other_scopes LOOP
-                IF other <> ALL (met) THEN
-                    met := met || other;
+                IF other <> ALL (known) AND NOT rooms ? other THEN
                     SELECT its.* INTO space FROM andon._limit_on(other) AS rule, andon._room(other, rule, running) AS its;
                     IF FOUND THEN
                         opens := least(opens, space.opens);
                         rooms := rooms || jsonb_build_object(other, space.room - cardinality(array_positions(their_lanes, other)));
+                        other_limits := other_limits + 1;
                     END IF;
                 END IF;
                 full_scope := coalesce(full_scope, CASE WHEN (rooms ->> other)::integer <= 0 THEN other END);
             END LOOP;
+            known := job.other_scopes;
             IF full_scope IS NULL THEN
                 ids := ids || job.id;
                 their_lanes := their_lanes || place;
@@ -274,7 +280,7 @@ BEGIN
             opens := least(opens, CASE WHEN job.run_at > clock_timestamp() THEN job.run_at END);
         ELSIF cleared IS DISTINCT FROM ARRAY[place, full_scope] THEN
             cleared := ARRAY[place, full_scope];
-            moved := andon._clear_lane(place, job.room, full_scope, holder, queues, tasks, stops) OR moved;
+            more := andon._clear_lane(place, job.room, full_scope, holder, queues, tasks, stops) OR more;
         END IF;
     END LOOP;
 END $$;

@@ -175,11 +175,12 @@ BEGIN
         admitted := andon._admit(holder, queues, tasks, rules.stops, rules.broad, want, place);
         place := admitted.place;
         opens := admitted.opens;
-        more := admitted.moved;
+        more := admitted.more;
         contended := admitted.contended;
         IF admitted.ids <> '{}' THEN
-            SELECT array_agg(ctid), coalesce(picked.size, 0) + sum(bytes) INTO locked, picked.size FROM (
-                SELECT ctid, andon._weight(id, arguments) AS bytes FROM andon.jobs
+            SELECT array_agg(ctid), coalesce(picked.size, 0) + sum(bytes), picked.bounded OR bool_or(room ? task)
+            INTO locked, picked.size, picked.bounded FROM (
+                SELECT ctid, task, andon._weight(id, arguments) AS bytes FROM andon.jobs
                 WHERE id = ANY (admitted.ids) AND stage = 'held' FOR UPDATE SKIP LOCKED) AS held;
             contended := locked IS NULL;
             picked.places := picked.places || locked;
@@ -196,7 +197,7 @@ BEGIN
                 WINDOW earlier AS (ORDER BY -priority, id ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)
             ) AS ranked WHERE coalesce(before, 0) < 4 * 1024 * 1024 LIMIT want);
     END IF;
-    IF picked.bounded OR room IS NOT NULL AND locked IS NOT NULL THEN
+    IF picked.bounded THEN
         SELECT fitting.places, fitting.left_out INTO picked.places, left_out FROM andon._fit(picked.places, room) AS fitting;
     END IF;
     -- One time for all, so that the windows of rates and budgets count from the very start that their jobs show.

@@ -1,6 +1,7 @@
--- The claim has a new parameter: how many jobs the worker's ready runners can take.
+-- The claim's functions have new parameters.
 DROP FUNCTION IF EXISTS andon.finish_and_claim(uuid, bigint[], integer[], text, jsonb, integer, uuid, text[], text[], jsonb, text);
 DROP PROCEDURE IF EXISTS andon.exchange(uuid, bigint[], integer[], text, jsonb, integer, uuid, text[], text[], jsonb, text, json, text);
+DROP FUNCTION IF EXISTS andon._running_by_scope();
 
 -- Every job's row is written a second time, by its claim. With room for that on the same page, neither the
 -- table nor its primary key has to grow or split a page then.
