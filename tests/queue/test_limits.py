@@ -194,7 +194,10 @@ def test_jobs_that_each_have_a_second_limit_of_their_own_all_start(app, add, han
     app.limit("plan:big", concurrency=430)
     for n in range(500):
         add(1, "tenant:a", f"user:{n}", "plan:big")
-    assert scopes(hand().claim())["plan:big"] == 430
+    worker = hand()
+    first = worker.claim_once(1000)
+    assert len(first) < 430
+    assert scopes(first + worker.claim(1000))["plan:big"] == 430
 
 
 def test_jobs_behind_many_that_another_limit_holds_back_start(app, add, hand):

@@ -1,8 +1,8 @@
 """An app's database. Nothing is resolved, imported or connected until it is first used."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from andon.db.ops import Op, T
@@ -77,8 +77,8 @@ class Database:
     def run(self, op: Op[T]) -> T:
         return self.pool.run(op)
 
-    async def arun(self, op: Op[T]) -> T:
-        return await self.pool.arun(op)
+    def arun(self, op: Op[T]) -> Coroutine[Any, Any, T]:
+        return self.pool.arun(op)
 
     def close(self) -> None:
         for name in ("pool", "urgent"):

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -31,7 +31,7 @@ def call(function: str, *arguments: object) -> Op[Any]:
 
 def call_json(kind: type[T], function: str, *arguments: object) -> Op[T]:
     """The same for a function that returns JSON, decoded as `kind`."""
-    return msgspec.json.decode((yield from call(function, *arguments)) or "null", type=kind)
+    return _decoder(kind).decode((yield from call(function, *arguments)) or "null")
 
 
 def batched(kind: type[T], function: str, item: object) -> Op[T]:
@@ -41,7 +41,10 @@ def batched(kind: type[T], function: str, item: object) -> Op[T]:
     It should refuse an item by its reply: after an error, each item is sent again by itself.
     """
     rows = yield from explained(Batched(_statement(function, 1), (as_json([item]),)))
-    return msgspec.json.decode(rows[0][0].strip()[1:-1], type=kind)
+    return _decoder(kind).decode(rows[0][0].strip()[1:-1])
+
+
+_decoder: Callable[[type[T]], "msgspec.json.Decoder[T]"] = cache(msgspec.json.Decoder)
 
 
 @cache

@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent import futures
 from concurrent.futures import Future
 from typing import Any
@@ -59,8 +59,8 @@ class QueryRunner:
     def run(self, op: Op[T]) -> T:
         return ops.run(op, self.fetch)
 
-    async def arun(self, op: Op[T]) -> T:
-        return await ops.arun(op, self.afetch)
+    def arun(self, op: Op[T]) -> Coroutine[Any, Any, T]:
+        return ops.arun(op, self.afetch)
 
     def fetch(self, query: Query) -> Rows:
         raise NotImplementedError

@@ -308,7 +308,8 @@ class Journal:
     def _finish(self, error: BaseException | None) -> Op[None]:
         self.over = True
         # A parallel branch may be midway through a step, which must not be lost.
-        yield from self._outlast(lambda: list(self.running))
+        if self.running:
+            yield from self._outlast(lambda: list(self.running))
         try:
             if self.events:
                 yield from self.events.flush(lambda: self.job.revoked)
@@ -331,6 +332,8 @@ class Journal:
 
     def _mark_skipped(self) -> Op[None]:
         yield from self.load()
+        if not self.stored:
+            return
         skipped = [
             key
             for key, entry in self.stored.items()
