@@ -27,7 +27,8 @@ from andon.stop.state_file import StateFile
 
 RENEW_SECONDS = 1.0
 RETRY_SECONDS = 0.25
-# A stop puts the next renewal off by this much of the interval, so that the answers to it go first.
+# A stop puts off a renewal that is due within this share of the interval by as much again, so that
+# the answers to it go first.
 GIVE_WAY = 0.25
 # After this long with its login refused, a restart may be the only cure.
 REFUSED_SECONDS = 10.0
@@ -153,7 +154,8 @@ class Renewer:
             heard = connection.notifications() if connection and not connection.closed else ()
             if heard and ops.run(self.holder.hear(heard), self._fetch):
                 report_at = min(report_at, clock() + self._linger)
-                renew_at = renew_by
+                if renew_at < clock() + self._interval * GIVE_WAY:
+                    renew_at = renew_by
             now = clock()
             if now >= renew_at:
                 self._hurried, report_at = False, math.inf

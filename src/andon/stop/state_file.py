@@ -42,10 +42,11 @@ class StateFile:
     def holds(self, installation: str, epoch: int, head: str) -> bool:
         """Whether the highest file is of this log entry. It is quicker than `load`."""
         folder = self._folder(installation)
-        if _epochs(folder)[-1:] != [epoch]:
-            return False
+        name = f"{epoch}.json"
         try:
-            descriptor = os.open(f"{folder}/{epoch}.json", os.O_RDONLY)
+            if os.listdir(folder) != [name] and _epochs(folder)[-1:] != [epoch]:
+                return False
+            descriptor = os.open(f"{folder}/{name}", os.O_RDONLY)
             try:
                 return f'"head":"{head}"'.encode() in os.read(descriptor, 100)
             finally:

@@ -229,16 +229,19 @@ SELECT andon._define_view('andon._unsettled', $$
 $$);
 
 -- The leases that seem to have stopped being renewed. The wall clock only picks what to watch.
-CREATE OR REPLACE FUNCTION andon.silent_leases() RETURNS json LANGUAGE sql STABLE AS $$
-    SELECT coalesce(json_agg(silent), '[]') FROM (
+CREATE OR REPLACE FUNCTION andon.silent_leases() RETURNS json LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    moment timestamptz := clock_timestamp();
+BEGIN
+    RETURN (SELECT coalesce(json_agg(silent), '[]') FROM (
         SELECT id::text, serial::text, lease, expired_at IS NOT NULL AS expired,
-               renewed_at < clock_timestamp() - interval '5 minutes' AS long_gone
+               renewed_at < moment - interval '5 minutes' AS long_gone
         FROM andon.executors
-        WHERE abs(extract(epoch FROM clock_timestamp() - renewed_at)) > 1.5
+        WHERE renewed_at NOT BETWEEN (SELECT moment - interval '1.5 s') AND (SELECT moment + interval '1.5 s')
         UNION ALL
         SELECT *, false, false FROM andon._unsettled
-    ) AS silent
-$$;
+    ) AS silent);
+END $$;
 SELECT andon._expose('andon.silent_leases()', 'worker operator');
 
 -- An observer has watched these serials stand still for a whole lease.
