@@ -7,15 +7,13 @@ first reply is stored with its question, so that a run never gets the replies of
 
 import asyncio
 import contextlib
-import hashlib
 import itertools
-import json
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
 
 from andon.db.functions import storable
 from andon.db.ops import Op
-from andon.integrations.question import Question, question_of, unwrap, wrap
+from andon.integrations.content import digest, request_digest
+from andon.integrations.question import Question, unwrap, wrap
 from andon.integrations.replay_errors import (
     NO_APPROVALS,
     NO_WAITS,
@@ -23,8 +21,9 @@ from andon.integrations.replay_errors import (
     ChangedRunUsageError,
     OverlapUsageError,
 )
+from andon.integrations.run_order import RunOrder
 from andon.integrations.stored_errors import RunFailure, dump_error, load_error
-from andon.integrations.sub_agents import SubAgents, request_digest
+from andon.integrations.sub_agents import SubAgents
 from andon.queue.current import CurrentJob
 from andon.queue.journal import NESTED, Branch, all_enclosing, enclosing
 from andon.queue.steps import Unit
@@ -32,18 +31,6 @@ from andon.queue.steps import Unit
 # Of a tool's name or a call's id in a key. The digest beside them covers the whole.
 MAX_SHOWN = 60
 _ERROR = '{"error":'
-
-
-@dataclass
-class _Order:
-    """The durable runs that one attempt has begun in one step or tool call."""
-
-    latest: int = 0
-    running: set[int] = field(default_factory=set)
-    overlapped: bool = False
-    # The first reply of a run that was asked something else, if that may be another run's.
-    changed: str | None = None
-    failure: RunFailure | None = None
 
 
 class _DurableRun(Branch):
@@ -143,20 +130,20 @@ class RunStore:
         self.is_whole_tool = False
         self.number = self.replies = 0
         self._branch = enclosing.get()
-        self._order: _Order | None = None
+        self._order: RunOrder | None = None
         self.failure: RunFailure | None = None
         self._earlier_failure: RunFailure | None = None
         self._sub_agents: SubAgents | None = None
         self._last_reply = ""
         self._by_order = False
-        self._question: Question | None = None
+        self.question: Question | None = None
         self._unfinished: dict[str, tuple[StoredCall, BaseException | None]] = {}
 
     @property
     def place(self) -> str:
         """Where the run is in its job, but for its number."""
         if self._order:
-            return self._place
+            return self._order.place
         outer = self._branch.key + NESTED if self._branch else ""
         return f"{outer}(agent {self.label}{' ' * bool(self.label)}"
 
@@ -164,16 +151,16 @@ class RunStore:
         """Take the next number. A run that goes on from a checkpoint may `choose` another."""
         if self._order or not self.durable:
             return
-        self._place = self.place
-        self._order = order = self.job.journal_of().agents.setdefault(self._place, _Order())
-        self.number = order.latest = choose(order.latest + 1)
-        order.overlapped |= bool(order.running)
+        journal, place = self.job.journal_of(), self.place
+        order = journal.agents.setdefault(place, RunOrder(journal, place, self._is_in_a_tool))
+        self._order, self.number = order, choose(order.latest + 1)
+        order.begin(self.number)
         with self._inside():
-            self._branch = _DurableRun(f"{self._place}{self.number})")
+            self._branch = _DurableRun(f"{place}{self.number})")
         if not self.checkpointed:  # A checkpointer goes on with a failed run, under its number.
             self.failure = RunFailure(self.job, self._branch)
             self._earlier_failure, order.failure = order.failure, self.failure
-            self.job.journal_of().at_end[self._place] = self.failure.settle
+            journal.at_end[place] = self.failure.settle
         self.raise_if_overlapped()
 
     @contextlib.contextmanager
@@ -193,36 +180,34 @@ class RunStore:
             running.discard(self.number)
 
     def raise_if_overlapped(self) -> None:
-        if order := self._order:
-            order.overlapped |= order.latest != self.number
-            if order.overlapped:
-                raise OverlapUsageError(OVERLAP)
+        if self._order:
+            self._order.raise_if_overlapped(self.number)
 
-    def reply(self, request: bytes, prompt: bytes, by_order: bool = True) -> StoredCall:
-        """`request` is all that the model is sent, and `prompt` is the last message of that.
+    def reply(
+        self, request: bytes, agent: object, messages: Iterable[object], by_order: bool = True
+    ) -> StoredCall:
+        """`request` is all that the model is sent. `agent` and `messages` make its `Question`.
 
         Only finished replies are counted, so a fallback model takes the failed one's place.
         """
-        if self.replays and not (self.replies or self._question):
-            # A job's own agent goes on after a deploy that changes its instructions or tools.
-            whole = self.inherits or (self._is_in_a_tool and not self.checkpointed)
-            self._question = Question(request if whole else prompt, self.job.journal_of())
+        if self.replays and not (self.replies or self.question):
+            self.question = Question.of(agent, messages, self.job.journal_of())
         if self.inherits:
             call = self._call(self._sub_agents_reply(request, by_order), "reply", True)
         else:
             call = self._call(f"reply {self.replies + 1}", "reply", self.durable)
-        call.question = None if self.replies else self._question
+        call.question = None if self.replies else self.question
         return call
 
     def _sub_agents_reply(self, request: bytes, by_order: bool) -> str:
-        assert self._branch and self._question
+        assert self._branch and self.question
         asked = request_digest(request)
         if not self._sub_agents:
             shared, key = self.job.journal_of().agents, self._branch.key
             self._sub_agents = shared.get(key) or shared.setdefault(
                 key, SubAgents(self.job, self._branch)
             )
-            self.number = self._sub_agents.begin(asked, self._question)
+            self.number = self._sub_agents.begin(asked, self.question)
         # A checkpointer skips replies, and a hook or a guardrail may skip whole runs.
         self._by_order = by_order = (
             by_order and isinstance(self._branch, Unit) and not self.checkpointed
@@ -231,25 +216,13 @@ class RunStore:
         return self._last_reply
 
     def check_question(self, key: str, question: Question) -> None:
-        """Raise if the run that was stored under this one's number may be another.
-
-        The only run of a job or a step is known by that, as a step is by its name.
-        """
-        if not (order := self._order) or self.is_whole_tool:
+        """Raise if the run that was stored under this one's number may be another."""
+        if not self._order or self.is_whole_tool:
             return
-        journal = self.job.journal_of()
         if self.failure:
             self.failure.question = question
-            key = key if key in journal.stored else self.failure.key
-        if (earlier := question_of(journal, key)) and not question.repeats(earlier):
-            order.changed = order.changed or key
-        second = f"{self._place}2){NESTED}"
-        if order.changed and (
-            self._is_in_a_tool
-            or self.number > 1
-            or any(each.startswith(second) for each in list(journal.stored))
-        ):
-            raise ChangedRunUsageError(order.changed)
+            key = key if key in self.job.journal_of().stored else self.failure.key
+        self._order.raise_if_changed(key, question, self.checkpointed)
 
     def reply_by_request(self, request: bytes) -> StoredCall:
         """For a model that is asked only now and then, so that order tells nothing."""
@@ -339,8 +312,3 @@ def is_in_a_tool() -> bool:
 
 def _is_reply(key: str) -> bool:
     return key.rpartition(NESTED)[2].startswith("reply ")
-
-
-def digest(value: object) -> str:
-    text = json.dumps(value, sort_keys=True, default=repr, skipkeys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:12]

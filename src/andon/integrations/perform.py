@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
-from pydantic_core import to_json, to_jsonable_python
+from pydantic_core import to_jsonable_python
 
 from andon.calls.usage import Usage
 from andon.db.database import Database
@@ -57,20 +57,12 @@ class ResultFormat(Generic[T]):
         return message  # type: ignore[return-value]
 
 
-def dump_exactly(value: object, hint: object = Any) -> str:
-    return step_codec.dump(value, hint, "its result")
+def dump_exactly(value: object) -> str:
+    return step_codec.dump(value, Any, "its result")
 
 
 def plain(value: object) -> Any:
     return to_jsonable_python(value, fallback=str, bytes_mode="base64", inf_nan_mode="strings")
-
-
-def content_of(*values: object) -> bytes:
-    """JSON of what a model is sent, to measure or to digest."""
-    try:
-        return to_json(values, fallback=str, bytes_mode="base64")
-    except ValueError:  # A lone surrogate, or a cycle.
-        return ascii(values).encode()
 
 
 def within(call: AgentCall, work: Work[T]) -> T:

@@ -1,17 +1,20 @@
 """What an agent's run was first asked. It tells the run from others on a later attempt.
 
+A question is the model, the instructions and the messages, of which the last is the prompt. Tools
+and their results are left out: a deploy may change the one, and a replayed set has a new order.
+
 A prompt often says what time it is, which makes it no other question. Any other date or time does,
 as it may be all that tells two items of a list apart.
 """
 
 import calendar
-import hashlib
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from datetime import UTC, datetime, time, timedelta
 
 import msgspec
 
+from andon.integrations.content import content_of, request_digest
 from andon.queue.journal import Journal
 from andon.stop.clock import clock
 
@@ -29,7 +32,7 @@ _TIMES = re.compile(
     | (?P<date>\d{{1,4}}[-/.]\d\d?[-/.]\d{{1,4}}
         | {_MONTH}\ +\d\d?(?:,?\ \d{{4}})? | \d\d?\ {_MONTH}(?:\ \d{{4}})?)
     | (?P<weekday>Mon|Tue|Wed|Thu|Fri|Sat|Sun)(?:[a-z]*day)?\b
-    | \d\d?\ o'clock
+    | (?P<oclock>\d\d?\ o'clock)
     )(?!\d)""",
     re.VERBOSE,
 )
@@ -40,6 +43,8 @@ class StoredQuestion(msgspec.Struct, omit_defaults=True):
     digest: str
     # Those of its dates and times that were the present, by their places among them all.
     now: dict[int, str] = {}
+    # The same for its last message alone.
+    prompt: "StoredQuestion | None" = None
 
 
 def wrap(result: str, question: "Question | None") -> str:
@@ -52,17 +57,22 @@ def unwrap(text: str) -> str:
     return text[text.index(_RESULT) + len(_RESULT) : -1]
 
 
+def load_question(text: str) -> StoredQuestion:
+    return msgspec.json.decode(text, type=StoredQuestion)
+
+
 def question_of(journal: Journal, key: str) -> StoredQuestion | None:
     """What a run's first reply, or its failure, was stored with."""
     entry = journal.stored.get(key)
     found = _STORED.match(entry.result or "") if entry else None
-    return msgspec.json.decode(found[1], type=StoredQuestion) if found else None
+    return load_question(found[1]) if found else None
 
 
 class Question:
     """Compares what a run asks now with what a stored run asked."""
 
-    def __init__(self, asked: bytes, journal: Journal) -> None:
+    def __init__(self, asked: bytes, journal: Journal, prompt: bytes | None = None) -> None:
+        self._prompt = Question(prompt, journal) if prompt else None
         self._text = asked.decode(errors="replace")
         self._times = list(_TIMES.finditer(self._text))
         # The attempt may have read the clock at any time since it began.
@@ -71,19 +81,33 @@ class Question:
         self._now = {n: each[0] for n, each in enumerate(self._times) if _is_within(each, *span)}
         self._digests: dict[frozenset[int], str] = {}
 
-    def dump(self) -> str:
-        stored = StoredQuestion(self._digest(frozenset(self._now)), self._now)
-        return msgspec.json.encode(stored).decode()
+    @classmethod
+    def of(cls, agent: object, messages: Iterable[object], journal: Journal) -> "Question":
+        """`agent` is its model and its instructions."""
+        said = list(messages)
+        return cls(content_of(agent, said), journal, content_of(said[-1:]))
 
-    def repeats(self, earlier: StoredQuestion) -> bool:
+    def stored(self) -> StoredQuestion:
+        prompt = self._prompt.stored() if self._prompt else None
+        return StoredQuestion(self._digest(frozenset(self._now)), self._now, prompt)
+
+    def dump(self) -> str:
+        return msgspec.json.encode(self.stored()).decode()
+
+    def repeats(self, earlier: StoredQuestion, any_hour: bool = False) -> bool:
+        """With `any_hour`, "3 o'clock" is taken for the present, whatever the hour is here."""
         return earlier.digest == self._digest(frozenset(earlier.now)) and all(
-            n in self._now or (n < len(self._times) and self._times[n][0] == then)
+            (n in self._now and (any_hour or not self._times[n]["oclock"]))
+            or (n < len(self._times) and self._times[n][0] == then)
             for n, then in earlier.now.items()
         )
 
+    def has_prompt_of(self, earlier: StoredQuestion) -> bool:
+        return bool(self._prompt and earlier.prompt and self._prompt.repeats(earlier.prompt))
+
     def _digest(self, without: frozenset[int]) -> str:
         if without not in self._digests:
-            self._digests[without] = hashlib.sha256(self._cut(without).encode()).hexdigest()[:32]
+            self._digests[without] = request_digest(self._cut(without).encode())
         return self._digests[without]
 
     def _cut(self, places: Container[int]) -> str:

@@ -5,7 +5,6 @@ replies of another. A run therefore takes the number of the stored run that bega
 question. Its replies are named "reply RUN.TURN DIGEST", and matched by request, or else by turn.
 """
 
-import hashlib
 import re
 import threading
 
@@ -18,10 +17,6 @@ from andon.queue.steps import Unit
 OVERLAPPED = "(agents overlapped)"
 
 _NAME = re.compile(r"reply (?P<order>(?P<run>\d+)\.\d+) (?P<request>\w+)( #\d+)?")
-
-
-def request_digest(request: bytes) -> str:
-    return hashlib.sha256(request).hexdigest()[:32]
 
 
 class SubAgents:
@@ -61,7 +56,8 @@ class SubAgents:
         """The number of the run that begins with this request."""
         with self._lock:
             same = (each for each in self._runs if each["request"] == request)
-            alike = (each for each, asked in self._runs.items() if question.repeats(asked))
+            alone = self._last_stored == 1
+            alike = (each for each, asked in self._runs.items() if question.repeats(asked, alone))
             if first := next(same, None) or next(alike, None):
                 del self._runs[first]
                 run = int(first["run"])

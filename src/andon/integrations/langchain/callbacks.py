@@ -23,10 +23,10 @@ from andon.integrations.call import (
     model_request,
     tool_request,
 )
+from andon.integrations.content import content_of
 from andon.integrations.langchain.models import ANSWERED, ModelTurn, said_in
 from andon.integrations.langchain.results import REPLAY, ToolMessageFormat
 from andon.integrations.langchain.state import run_of_node
-from andon.integrations.perform import content_of
 from andon.integrations.replay_errors import NO_WAITS
 from andon.integrations.run import AgentRun
 from andon.queue import journal

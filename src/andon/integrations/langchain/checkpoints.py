@@ -11,8 +11,11 @@ from typing import NamedTuple
 from langchain_core.messages import AIMessage, BaseMessage, RemoveMessage, ToolMessage
 
 from andon.errors import UsageError
-from andon.integrations.durable import RunStore, digest, is_in_a_tool
+from andon.integrations.content import digest
+from andon.integrations.durable import RunStore, is_in_a_tool
+from andon.integrations.langchain.models import asked_in, said_in
 from andon.integrations.langchain.state import graph_path, is_checkpointed
+from andon.integrations.question import Question, load_question
 from andon.integrations.run import AgentRun
 
 MARK = "andon_reply"
@@ -24,6 +27,8 @@ class Mark(NamedTuple):
     at: int
     run: int
     reply: int
+    # What the run was asked, if this is its first reply.
+    question: str = ""
 
 
 def place(run: AgentRun, messages: Sequence[BaseMessage], begins: bool) -> list[RemoveMessage]:
@@ -42,7 +47,7 @@ def place(run: AgentRun, messages: Sequence[BaseMessage], begins: bool) -> list[
 
     def choose(number: int) -> int:
         # The handler has skipped those runs, having seen in the thread that they are done.
-        while (first := first_of(number)) and not _has_same_input(messages, first):
+        while (first := first_of(number)) and not _has_same_input(store, messages, first):
             number += 1
         return number
 
@@ -67,7 +72,8 @@ def place_in_own_graph(run: AgentRun) -> None:
 
 def mark(store: RunStore, reply: AIMessage) -> None:
     if store.durable and store.checkpointed:
-        reply.response_metadata[MARK] = f"{_tag(store)} {store.number} {store.replies + 1}"
+        asked = f" {store.question.dump()}" if store.question and not store.replies else ""
+        reply.response_metadata[MARK] = f"{_tag(store)} {store.number} {store.replies + 1}{asked}"
 
 
 def _open(run: AgentRun, durable: bool) -> RunStore | None:
@@ -91,13 +97,20 @@ def _tag(store: RunStore) -> str:
 
 def _marks(store: RunStore, messages: Sequence[BaseMessage]) -> list[Mark]:
     tag = _tag(store)
-    fields = (str(each.response_metadata.get(MARK, "")).split(" ") for each in messages)
-    return [Mark(at, int(its[1]), int(its[2])) for at, its in enumerate(fields) if its[0] == tag]
+    fields = (str(each.response_metadata.get(MARK, "")).split(" ", 3) for each in messages)
+    return [
+        Mark(at, int(its[1]), int(its[2]), *its[3:])
+        for at, its in enumerate(fields)
+        if its[0] == tag
+    ]
 
 
-def _has_same_input(messages: Sequence[BaseMessage], first: Mark) -> bool:
+def _has_same_input(store: RunStore, messages: Sequence[BaseMessage], first: Mark) -> bool:
     """Whether the newest message is the one that a run began with."""
     if first.reply > 1 or not first.at:  # A summary has taken the place of its beginning.
         return True
     began_with = messages[first.at - 1]
-    return isinstance(began_with, ToolMessage) or began_with.content == messages[-1].content
+    if isinstance(began_with, ToolMessage) or said_in([began_with]) == said_in(messages[-1:]):
+        return True
+    question = Question.of(None, asked_in(messages[-1:]), store.job.journal_of())
+    return bool(first.question) and question.has_prompt_of(load_question(first.question))

@@ -13,8 +13,15 @@ from langchain_core.tools import BaseTool, StructuredTool
 from andon.calls.open_call import RUN_VARIABLE
 from andon.integrations import require
 from andon.integrations.adapter import FrameworkAdapter
+from andon.integrations.content import content_of
 from andon.integrations.langchain import callbacks, checkpoints, unseen_calls
-from andon.integrations.langchain.models import ModelTurn, model_name, model_needs_thread, said_in
+from andon.integrations.langchain.models import (
+    ModelTurn,
+    asked_in,
+    model_name,
+    model_needs_thread,
+    said_in,
+)
 from andon.integrations.langchain.results import (
     ReplayModel,
     TurnFormat,
@@ -29,7 +36,7 @@ from andon.integrations.langchain.state import (
     state_schema,
 )
 from andon.integrations.langchain.tools import acall_tool, call_tool, tool_needs_thread
-from andon.integrations.perform import awithin, content_of, within
+from andon.integrations.perform import awithin, within
 from andon.integrations.run import AgentRun
 from andon.integrations.threads import aside, can_withdraw, outlasting
 
@@ -94,11 +101,11 @@ class GuardMiddleware(FrameworkAdapter, AgentMiddleware[Any, Any, Any]):
         # A dict describes a tool that the vendor runs.
         hosted = (str(t.get("name") or t.get("type")) for t in request.tools if isinstance(t, dict))
         run.check_tools((tool.name for tool in request.tools if isinstance(tool, BaseTool)), hosted)
-        name, content, prompt = model_name(model, request.model_settings), b"", b""
-        if (store := run.store) and (store.inherits or (store.durable and not store.replies)):
-            said = said_in([request.messages])
-            content, prompt = content_of(name, request.system_prompt, said), content_of(said[-1:])
-        turn = ModelTurn(run, name, store.reply(content, prompt) if store else None)
+        name, content, store = model_name(model, request.model_settings), b"", run.store
+        agent, asked = (name, request.system_prompt), asked_in([request.messages])
+        if store and store.inherits:
+            content = content_of(*agent, said_in([request.messages]))
+        turn = ModelTurn(run, name, store.reply(content, agent, asked) if store else None)
         if getattr(model, "stream_usage", False) is None:
             # Except at OpenAI's own address, ChatOpenAI's streams would report no usage.
             request = request.override(model=model.model_copy(update={"stream_usage": True}))

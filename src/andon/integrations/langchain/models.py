@@ -1,9 +1,10 @@
 """One turn of a LangChain model, and what can be told of a model before it is asked."""
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from langchain_core.language_models import BaseChatModel, SimpleChatModel
+from langchain_core.messages import LC_AUTO_PREFIX, ToolMessage
 
 from andon.integrations.call import AgentCall
 from andon.integrations.durable import StoredCall
@@ -67,11 +68,30 @@ def model_name(model: object, settings: dict[str, Any]) -> str:
 
 def said_in(prompts: Iterable[Any]) -> list[object]:
     """What a model is sent, without the ids that its messages get anew on each attempt."""
-    return [
-        (getattr(message, "content", message), getattr(message, "tool_calls", None))
-        for prompt in prompts
-        for message in (prompt if isinstance(prompt, list) else [prompt])
-    ]
+    return [_said(message) for message in _messages(prompts)]
+
+
+def asked_in(prompts: Iterable[Any]) -> Iterator[object]:
+    """The same, without the results of tools."""
+    return (_said(each) for each in _messages(prompts) if not isinstance(each, ToolMessage))
+
+
+def _messages(prompts: Iterable[Any]) -> Iterator[Any]:
+    for prompt in prompts:
+        yield from prompt if isinstance(prompt, list) else [prompt]
+
+
+def _said(message: Any) -> object:
+    content = getattr(message, "content", message)
+    if isinstance(content, list):
+        content = [_without_generated_id(block) for block in content]
+    return content, getattr(message, "tool_calls", None)
+
+
+def _without_generated_id(block: object) -> object:
+    if isinstance(block, dict) and str(block.get("id")).startswith(LC_AUTO_PREFIX):
+        return {**block, "id": None}
+    return block
 
 
 def model_needs_thread(model: object, streams: bool) -> bool:

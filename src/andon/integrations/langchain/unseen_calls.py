@@ -14,12 +14,19 @@ from langchain_core.outputs import LLMResult
 from langgraph.prebuilt import ToolNode
 
 from andon.integrations.call import enclosing
+from andon.integrations.content import content_of
 from andon.integrations.durable import RunStore
-from andon.integrations.langchain.models import ModelTurn, model_name, model_needs_thread, said_in
+from andon.integrations.langchain.models import (
+    ModelTurn,
+    asked_in,
+    model_name,
+    model_needs_thread,
+    said_in,
+)
 from andon.integrations.langchain.results import GenerationFormat, ReplayModel, stream_readers
 from andon.integrations.langchain.state import configured, graph_path, is_checkpointed, run_of_node
 from andon.integrations.langchain.tools import acall_tool, call_tool
-from andon.integrations.perform import awithin, content_of, within
+from andon.integrations.perform import awithin, within
 from andon.integrations.run import AgentRun
 from andon.integrations.threads import outlasting
 from andon.queue.current import CurrentJob
@@ -68,6 +75,7 @@ def _turn(model: BaseChatModel, prompts: Any, options: dict[str, Any]) -> ModelT
     outer = enclosing.get()
     if isinstance(model, ReplayModel) or isinstance(outer, ModelTurn):
         return None
+    name = model_name(model, options)
     if run := run_of_node():
         # If a tool is asking, its result is what is stored.
         if (outer and outer.run is run) or not isinstance(job := run.job, CurrentJob):
@@ -78,10 +86,11 @@ def _turn(model: BaseChatModel, prompts: Any, options: dict[str, Any]) -> ModelT
     elif (run := _sub_agent_run()) and run.store:
         # Only that node of `create_agent` is sure to ask its questions in one order.
         by_order = configured().get("checkpoint_ns", "").startswith(f"{graph_path()}|model:")
-        reply = functools.partial(run.store.reply, prompt=b"", by_order=by_order)
+        reply = functools.partial(
+            run.store.reply, agent=name, messages=asked_in(prompts), by_order=by_order
+        )
     else:
         return None
-    name = model_name(model, options)
     return ModelTurn(run, name, reply(content_of(name, said_in(prompts), options.get("tools"))))
 
 

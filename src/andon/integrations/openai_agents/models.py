@@ -16,10 +16,11 @@ from agents import Model, ModelResponse, ModelSettings
 from openai.types.responses import Response, ResponseCompletedEvent
 
 from andon.integrations.call import AgentCall, enclosing, model_request
+from andon.integrations.content import content_of
 from andon.integrations.openai_agents.replies import REPLY, decision_of, events_of, reply_in
 from andon.integrations.openai_agents.tools import LOCAL_TOOLS, tool_names
 from andon.integrations.openai_agents.whole_run import WholeRun, running
-from andon.integrations.perform import aperform, arecall, content_of, note
+from andon.integrations.perform import aperform, arecall, note
 from andon.integrations.run import AgentRun
 from andon.stop.scopes import model_scopes
 
@@ -56,12 +57,12 @@ class _ModelCall:
             whole.run.check_tools(tool_names(whole.agent, offered), unguarded)
         names = names or [type(model).__name__]
         tools = [getattr(tool, "params_json_schema", tool.name) for tool in given.get("tools", ())]
-        said = given.get("input")
-        content = content_of(names, given.get("system_instructions"), said, tools)
+        instructions, said = given.get("system_instructions"), given.get("input")
+        content = content_of(names, instructions, said, tools)
         request = model_request(names[0], content, self._settings.max_tokens, None)
         run = whole.run if is_turn else AgentRun(whole.run.adapter, whole.run)
-        prompt = content_of(said[-1:] if isinstance(said, list) else said)
-        stored = run.store.reply(content, prompt) if run.store else None
+        asked = filter(_is_no_result, said if isinstance(said, list) else [said])
+        stored = run.store.reply(content, (names, instructions), asked) if run.store else None
         self.call = AgentCall(run, model_scopes(names), request, stored, id=model)
 
     def send(self, method: Callable[..., Any], model: Model, streams: bool) -> Any:
@@ -77,6 +78,10 @@ class _ModelCall:
         elif len(self._args) > (position := _PARAMETERS.index("model_settings")):
             self._args[position] = settings
         return method(model, *self._args, **self._options)
+
+
+def _is_no_result(item: object) -> bool:
+    return not (isinstance(item, dict) and str(item.get("type")).endswith("_call_output"))
 
 
 def _run_to_guard(model: Model) -> WholeRun | None:

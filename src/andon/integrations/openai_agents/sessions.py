@@ -4,7 +4,7 @@ from typing import Any
 
 from agents import OpenAIResponsesCompactionSession, is_openai_responses_compaction_aware_session
 
-from andon.integrations.durable import digest
+from andon.integrations.content import digest
 from andon.integrations.http import guarded
 from andon.integrations.openai_agents.whole_run import running
 from andon.queue.current import CurrentJob

@@ -9,7 +9,12 @@ import msgspec
 from pydantic import TypeAdapter
 from pydantic_ai import RunContext
 from pydantic_ai.durable_exec import record_durable_unit
-from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, ModelResponse
+from pydantic_ai.messages import (
+    BaseToolReturnPart,
+    ModelMessage,
+    ModelMessagesTypeAdapter,
+    ModelResponse,
+)
 from pydantic_ai.models import (
     CompletedStreamedResponse,
     Model,
@@ -26,7 +31,8 @@ from andon.calls.usage import Request, Usage
 from andon.db.database import Database
 from andon.errors import UsageError
 from andon.integrations.call import AgentCall, model_request
-from andon.integrations.perform import ResultFormat, aperform, arecall, content_of, note
+from andon.integrations.content import content_of
+from andon.integrations.perform import ResultFormat, aperform, arecall, note
 from andon.stop.scopes import model_scopes
 
 _COUNTS = (
@@ -185,16 +191,17 @@ class _GuardedModel(_BorrowedModel):
         parameters: ModelRequestParameters,
     ) -> AgentCall:
         run, name = self._gate.run, self.model_name
-        said = [_content(part) for message in messages for part in message.parts]
+        parts = [part for message in messages for part in message.parts]
         tools = [
             (tool.name, tool.description, tool.parameters_json_schema)
             for tool in (*parameters.function_tools, *parameters.output_tools)
         ]
         instructions = getattr(messages[-1], "instructions", None) if messages else None
-        content = content_of(name, instructions, tools, said)
+        content = content_of(name, instructions, tools, [_content(part) for part in parts])
         cap = {**(self.settings or {}), **(settings or {})}.get("max_tokens")
         request = model_request(name, content, cap, self.system)
-        stored = run.store.reply(content, content_of(said[-1:])) if run.store else None
+        asked = (_content(part) for part in parts if not isinstance(part, BaseToolReturnPart))
+        stored = run.store.reply(content, (name, instructions), asked) if run.store else None
         return AgentCall(run, self._scopes, request, stored)
 
 
