@@ -87,12 +87,20 @@ class RequirementCheck:
             return CheckResult((yield from self._found(sure, "none")))
         by_rows = yield from self._rate_limited(solver.answers)
         unread = [each for each in sure if solver.denied & {*logic.leaves(self._trees[each])}]
-        if unread and not by_rows:  # Only a row that has passed shows that one can.
-            any_row = context.transaction.fetch(f"SELECT FROM {context.target} LIMIT 1")
-            seen = yield from context.transaction.attempt(any_row)
-            if isinstance(seen, DatabaseError) or not seen:
-                by_rows = self._doubt(unread, "judging that takes USAGE on the schemas it names")
+        if unread and not by_rows and not (yield from self._has_row_that_passes(unread)):
+            by_rows = self._doubt(unread, "judging that takes USAGE on the schemas it names")
         return CheckResult(worst(by_rows, self._doubt(closed)))
+
+    def _has_row_that_passes(self, requirements: Sequence[Requirement]) -> Op[bool]:
+        """If they test a due column, only a due row counts: a finished one may pass for that."""
+        context = self._context
+        tested = {name for each in requirements for name in columns_of(each.condition.words)}
+        due = columns_of(context.wanted or ())
+        wanted = context.options.wanted if due and tested & {*due, "*"} else "true"
+        seen = yield from context.transaction.attempt(
+            context.transaction.fetch(f"SELECT FROM {context.target} WHERE {wanted} LIMIT 1")
+        )
+        return not isinstance(seen, DatabaseError) and bool(seen)
 
     def _nothing_wanted(self) -> Verdict:
         return self._context.blind(
