@@ -54,9 +54,9 @@ class Totals(msgspec.Struct, frozen=True):
         return self.input_tokens + self.output_tokens
 
 
-def calls_of(job: int, latest: int | None = None) -> Op[list[CallRecord]]:
+def calls_of(job: int) -> Op[list[CallRecord]]:
     yield from call("close_vanished_calls")
-    return (yield from call_json(list[CallRecord], "read_calls", job, latest))
+    return (yield from call_json(list[CallRecord], "read_calls", job))
 
 
 def usage_of(job: int) -> Op[Totals]:

@@ -115,17 +115,17 @@ BEGIN
 END $$;
 SELECT andon._expose('andon.read_usage(text, timestamptz, text)', 'worker operator viewer', pin_plans => true);
 
--- A job's own calls, of all its attempts, in order: the `latest` of them.
-CREATE OR REPLACE FUNCTION andon.read_calls(job_id bigint, latest integer DEFAULT NULL) RETURNS json LANGUAGE sql STABLE AS $$
+-- A job's own calls, of all its attempts, in order.
+CREATE OR REPLACE FUNCTION andon.read_calls(job_id bigint) RETURNS json LANGUAGE sql STABLE AS $$
     SELECT coalesce(json_agg(call ORDER BY started_at), '[]') FROM (
         SELECT kind, name, action, attempt, started_at, ended_at AS finished_at, input_tokens, output_tokens,
                CASE WHEN kind = 'spend' THEN 'finished' WHEN in_flight THEN 'running' WHEN estimated THEN 'estimated'
                     ELSE outcome END AS state,
                trim_scale(CASE WHEN spent > 0 THEN coalesce(cost, 0) ELSE cost END + spent)::text AS usd
-        FROM andon.calls WHERE job = job_id AND (kind <> 'spend' OR spent > 0) ORDER BY started_at DESC LIMIT latest
+        FROM andon.calls WHERE job = job_id AND (kind <> 'spend' OR spent > 0)
     ) AS call
 $$;
-SELECT andon._expose('andon.read_calls(bigint, integer)', 'everyone', pin_plans => true);
+SELECT andon._expose('andon.read_calls(bigint)', 'everyone', pin_plans => true);
 
 -- The totals of a job and its descendants.
 CREATE OR REPLACE FUNCTION andon.read_job_usage(job_id bigint) RETURNS json LANGUAGE sql STABLE AS $$
