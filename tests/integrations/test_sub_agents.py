@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from datetime import datetime
 
 import pytest
@@ -18,14 +19,14 @@ def attempt():
 
 
 @adapters
-def test_it_goes_on_from_its_own_call_even_if_its_prompt_changes(office, framework, guard):
+def test_it_goes_on_from_its_own_call_even_if_its_prompt_has_the_time(office, framework, guard):
     async def cut_once(_):
         if attempt() == 1:
             epochs.append(office.app.stop("agent:aria", timeout=0).epoch)
             await asyncio.sleep(30)
 
     async def ask(_):
-        return answer_in(await helper(f"at {attempt()} o'clock: email; lookup; refund"))
+        return answer_in(await helper(f"at {time.time()}: email; lookup; refund"))
 
     epochs, office.does = [], {"ask": ask, "lookup": cut_once}
     run, helper = office.agent(framework, approve="refund"), office.agent(framework, guard=guard)

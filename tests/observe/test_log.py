@@ -58,3 +58,13 @@ def test_an_applications_own_handler_shows_the_fix(caplog):
 def test_an_unknown_level_is_refused():
     with pytest.raises(UsageError, match="no log level"):
         configure(level="loud")
+
+
+def test_a_record_names_the_caller_and_holds_the_exception(caplog):
+    try:
+        raise KeyError("lost")
+    except KeyError as error:
+        for exc_info in (True, error):
+            event("broken", "it broke", logging.ERROR, exc_info=exc_info)
+            record = caplog.records[-1]
+            assert (record.pathname, record.exc_info[1]) == (__file__, error)

@@ -4,12 +4,14 @@ import json
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import psycopg
 import pytest
 
 import andon
 from andon.queue.claim import Done, rescue
+from andon.worker.runner.failures import describe
 from tests.queue.hand import ids
 from tests.support import until
 
@@ -48,6 +50,39 @@ def test_failures_on_one_line_each_keep_their_own_traceback(app, inline):
     for job, ending in zip(jobs, expected, strict=True):
         assert job.errors[0].traceback.endswith(ending)
     assert expected[0] != expected[1]
+
+
+def chained(how):
+    try:
+        {}["key"]
+    except KeyError as error:
+        error.add_note("a note\non two lines")
+        if how == "group":
+            raise ExceptionGroup("some", [error, ExceptionGroup("more", [OSError()])]) from None
+        if how == "context":
+            raise ValueError(how)  # noqa: B904
+        raise ValueError(how) from (error if how == "cause" else None)
+
+
+def deep(levels):
+    return deep(levels - 1) if levels else levles  # noqa: F821
+
+
+@pytest.mark.parametrize(
+    "fail",
+    [
+        *(partial(chained, how) for how in ("cause", "context", "group", "suppressed")),
+        partial(deep, 9),
+        partial(compile, "1 +", "sum.py", "eval"),
+    ],
+)
+def test_a_traceback_is_the_one_that_python_prints(fail):
+    for _ in range(2):
+        with pytest.raises(Exception) as caught:
+            fail()
+        summary, details = describe(caught.value)
+        assert details == "".join(traceback.format_exception(caught.value)).strip()
+        assert summary in details
 
 
 def test_each_job_gets_its_own_result_in_whatever_order_they_end(app, hand):

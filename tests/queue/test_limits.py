@@ -189,7 +189,7 @@ def test_a_limit_counts_the_jobs_of_its_own_line_and_of_others_in_one_claim(app,
 
 
 def test_jobs_that_each_have_a_second_limit_of_their_own_all_start(app, add, hand):
-    app.limit("tenant:a", concurrency=450)
+    app.limit("tenant:*", concurrency=450)
     app.limit("user:*", concurrency=1000)
     app.limit("plan:big", concurrency=430)
     for n in range(500):

@@ -8,6 +8,8 @@ import pytest
 from andon.db import ops
 from andon.db.connection import Connection
 from andon.db.functions import call
+from andon.dev.embedded import Server
+from andon.schema.migrate import migrate
 from andon.stop.clock import clock
 from andon.stop.gate import DEADLINE, LeasedGate
 from andon.stop.lease import ExecutorReport, Identity, LeaseHolder
@@ -63,6 +65,25 @@ def test_a_stop_is_enforced_and_answered_with_one_statement(url, executor, opera
         assert len(executor.statements) == 1
         assert operator.receipt(epoch, timeout=0).state == "quiet"
     assert executor.gate.page[DEADLINE] == deadline
+
+
+def test_a_crash_loses_no_answer_that_a_receipt_rests_on(make_app):
+    # The server writes nothing to its disk meanwhile, unless a commit asks for it.
+    with Server(settings={"wal_writer_delay": "10s", "autovacuum": "off"}) as server:
+        migrate(url := server.url())
+        executor, operator = Executor(url), make_app(url)
+        epoch = operator.stop("agent:aria", timeout=0).epoch
+        assert executor.hear()
+        assert not executor.run(executor.holder.report())
+        assert operator.receipt(epoch, timeout=0).state == "quiet"
+        server.stop(crash=True)
+        server.start()
+        executor.connection.close()
+        receipt = operator.receipt(epoch, timeout=0)
+        assert (receipt.state, [each.outcome for each in receipt.executors]) == (
+            "quiet",
+            ["stopped"],
+        )
 
 
 def test_an_executor_that_missed_an_entry_asks_the_database(url, executor, operator):

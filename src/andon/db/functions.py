@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -44,7 +44,7 @@ def batched(kind: type[T], function: str, item: object) -> Op[T]:
     return _decoder(kind).decode(rows[0][0].strip()[1:-1])
 
 
-_decoder: Callable[[type[T]], "msgspec.json.Decoder[T]"] = cache(msgspec.json.Decoder)
+_decoder = cast("Callable[[type[T]], msgspec.json.Decoder[T]]", cache(msgspec.json.Decoder))
 
 
 @cache

@@ -32,7 +32,6 @@ _TIMES = re.compile(
     | (?P<date>\d{{1,4}}[-/.]\d\d?[-/.]\d{{1,4}}
         | {_MONTH}\ +\d\d?(?:,?\ \d{{4}})? | \d\d?\ {_MONTH}(?:\ \d{{4}})?)
     | (?P<weekday>Mon|Tue|Wed|Thu|Fri|Sat|Sun)(?:[a-z]*day)?\b
-    | (?P<oclock>\d\d?\ o'clock)
     )(?!\d)""",
     re.VERBOSE,
 )
@@ -94,11 +93,9 @@ class Question:
     def dump(self) -> str:
         return msgspec.json.encode(self.stored()).decode()
 
-    def repeats(self, earlier: StoredQuestion, any_hour: bool = False) -> bool:
-        """With `any_hour`, "3 o'clock" is taken for the present, whatever the hour is here."""
+    def repeats(self, earlier: StoredQuestion) -> bool:
         return earlier.digest == self._digest(frozenset(earlier.now)) and all(
-            (n in self._now and (any_hour or not self._times[n]["oclock"]))
-            or (n < len(self._times) and self._times[n][0] == then)
+            n in self._now or (n < len(self._times) and self._times[n][0] == then)
             for n, then in earlier.now.items()
         )
 
@@ -138,9 +135,7 @@ def _is_within(found: re.Match[str], start: datetime, end: datetime) -> bool:
         return any(start <= datetime.combine(day, shown, day.tzinfo) <= end for day in days)
     if found["date"]:
         return any(_is_on(found["date"], day) for day in days)
-    if found["weekday"]:
-        return any(calendar.day_abbr[day.weekday()] == found["weekday"] for day in days)
-    return True  # It is that hour somewhere.
+    return any(calendar.day_abbr[day.weekday()] == found["weekday"] for day in days)
 
 
 def _is_on(date: str, day: datetime) -> bool:

@@ -56,8 +56,7 @@ class SubAgents:
         """The number of the run that begins with this request."""
         with self._lock:
             same = (each for each in self._runs if each["request"] == request)
-            alone = self._last_stored == 1
-            alike = (each for each, asked in self._runs.items() if question.repeats(asked, alone))
+            alike = (each for each, asked in self._runs.items() if question.repeats(asked))
             if first := next(same, None) or next(alike, None):
                 del self._runs[first]
                 run = int(first["run"])

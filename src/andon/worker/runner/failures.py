@@ -34,7 +34,9 @@ def announce(
     """Log a failed attempt with its exception. Returns the app's hooks that are now due."""
     try:
         log.echo(*failure_event(end), error, task=task, attempt=end.attempt)
-    except (Exception, Stopped, asyncio.CancelledError) as mistake:
+    except (Stopped, asyncio.CancelledError):
+        pass
+    except Exception as mistake:
         _log_mistake("a log handler", mistake)
     hooks = app.failure_hooks if end.kind == "failed" else ()
     return [functools.partial(hook, Job(end.id, app.database), error) for hook in hooks]
@@ -44,14 +46,15 @@ def announce(
 def logging_mistakes(caught: tuple[type[BaseException], ...]) -> Iterator[None]:
     try:
         yield
-    except (Stopped, asyncio.CancelledError, *caught) as mistake:
+    except (Stopped, asyncio.CancelledError):
+        pass
+    except caught as mistake:
         _log_mistake("an on_failure hook", mistake)
 
 
 def _log_mistake(who: str, mistake: BaseException) -> None:
-    if not isinstance(mistake, Stopped | asyncio.CancelledError):
-        summary, details = describe(mistake)
-        log.event("hook_failed", f"{who} failed: {summary}", logging.ERROR, traceback=details)
+    summary, details = describe(mistake)
+    log.event("hook_failed", f"{who} failed: {summary}", logging.ERROR, traceback=details)
 
 
 def describe(error: BaseException) -> tuple[str, str | None]:
