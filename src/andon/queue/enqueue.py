@@ -23,6 +23,7 @@ MAX_BATCH_BYTES = 512 * 1024 * 1024
 
 # The usual enqueues have statements of their own, and do not pay for what they do not use.
 USUAL = "$1::text, $2::text, $3::text, $4::text[], $5::integer"
+ENQUEUE_PLAIN = "SELECT andon.enqueue_now($1::text, $2::text, $3::text, NULL, 0)"
 ENQUEUE_NOW = f"SELECT andon.enqueue_now({USUAL})"
 ENQUEUE_NOW_LINKED = f"SELECT andon.enqueue_now({USUAL}, $6::bigint, $7::text)"
 ENQUEUE = (
@@ -99,7 +100,8 @@ def _store(task: str, lines: str, options: EnqueueOptions, scopes: frozenset[str
         if can_share:
             _under_way.add(id(query))
         if can_share and len(_under_way) > 1:
-            item = (*query.params[:5], options.delay, options.run_at, traces.traceparent())
+            usual = (*query.params, None, 0)[:5]
+            item = (*usual, options.delay, options.run_at, traces.traceparent())
             ids = yield from batched(str, "enqueue_together", item)
         else:
             [[ids]] = yield from explained(query)
@@ -150,8 +152,10 @@ def _statement(
     links, expires = (parent, traces.traceparent()), options.expires
     when = (options.delay, options.run_at, options.unique)
     if when == (None, None, None) and (options.timeout, expires, each) == (None, None, None):
-        if links == (None, None):
+        if links != (None, None):
+            return Frequent(ENQUEUE_NOW_LINKED, usual + links)
+        if common or options.priority:
             return Frequent(ENQUEUE_NOW, usual)
-        return Frequent(ENQUEUE_NOW_LINKED, usual + links)
+        return Frequent(ENQUEUE_PLAIN, usual[:3])
     expiry = (None, expires) if isinstance(expires, datetime) else (expires, None)
     return Frequent(ENQUEUE, (*usual, *when, *links, options.timeout, *expiry, each))

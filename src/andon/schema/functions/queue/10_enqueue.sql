@@ -69,7 +69,7 @@ END $$;
 
 -- NOTIFY holds a lock of the whole cluster through its commit, so producers that all sent one
 -- would commit one at a time. Of those that begin together only one does; a woken worker looks again.
-CREATE OR REPLACE FUNCTION andon._ring(queue text) RETURNS boolean LANGUAGE sql
+CREATE OR REPLACE FUNCTION andon._notify_workers(queue text) RETURNS boolean LANGUAGE sql
 RETURN pg_try_advisory_xact_lock(
         1634624512 + (hashtext(queue) & 255), (date_part('epoch', now()) * 100)::bigint::bit(31)::integer)
     AND pg_notify('andon_jobs', queue) IS NULL;
@@ -87,7 +87,7 @@ BEGIN
         GROUP BY queue, task, scopes
     ), placed AS MATERIALIZED (
         SELECT unnest(members) AS id, placement.*
-        FROM shapes, andon._placement(queue, task, scopes) AS placement, andon._ring(queue)
+        FROM shapes, andon._placement(queue, task, scopes) AS placement, andon._notify_workers(queue)
     )
     UPDATE andon.jobs SET
         -- Where order is kept, a job that is waiting to retry keeps its place at the front.
@@ -127,7 +127,7 @@ DECLARE
     due timestamptz;
     placement record;
     ids text;
-    rung boolean;
+    notified boolean;
 BEGIN
     scopes := nullif(scopes, '{}');
     due := coalesce(run_at, moment + make_interval(secs => delay), moment);
@@ -189,7 +189,7 @@ BEGIN
     IF ids IS NULL THEN
         RAISE EXCEPTION 'the job was not stored: a trigger or rule on andon.jobs discards it';
     END IF;
-    rung := andon._ring(queue);
+    notified := andon._notify_workers(queue);
     RETURN ids;
 END $$;
 SELECT andon._expose(
@@ -206,14 +206,14 @@ CREATE OR REPLACE FUNCTION andon.enqueue_now(
 #variable_conflict use_column
 DECLARE
     moment timestamptz := clock_timestamp();
-    rung boolean;
+    notified boolean;
 BEGIN
     IF andon._fits_in_row(lines) AND strpos(lines COLLATE "C", E'\n') = 0 THEN
         INSERT INTO andon.jobs (enqueued_at, run_at, stage, limits_version, priority, queue, task,
                                 arguments, scopes, parent, trace)
         SELECT moment, moment, 'ready', -1, priority, queue, task, lines, nullif(scopes, '{}'), parent, trace
         FROM andon.head WHERE stops_in_force = 0 AND NOT (SELECT limited FROM andon.settings)
-        RETURNING id::text, andon._ring(queue) INTO ids, rung;
+        RETURNING id::text, andon._notify_workers(queue) INTO ids, notified;
     END IF;
     IF ids IS NULL THEN
         ids := andon.enqueue_lines(task, lines, queue, scopes, priority, parent => parent, trace => trace);

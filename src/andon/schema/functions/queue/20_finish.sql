@@ -155,7 +155,7 @@ BEGIN
     SELECT array_agg(id) FILTER (WHERE stage = 'waiting' AND kind <> 'waiting'),
            array_agg(DISTINCT queue) FILTER (WHERE stage IN ('scheduled', 'ready'))
     INTO ids, queues FROM changed;
-    PERFORM andon._place(ids), ARRAY(SELECT andon._ring(unnest(queues)));
+    PERFORM andon._place(ids), ARRAY(SELECT andon._notify_workers(unnest(queues)));
 
     IF kinds && '{failed, stopped, cancelled}' THEN
         UPDATE andon.jobs SET failures = failures + 1

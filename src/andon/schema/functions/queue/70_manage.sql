@@ -99,7 +99,7 @@ BEGIN
     DELETE FROM andon.lost_failures WHERE job = ANY (revived);
     PERFORM andon._prepare_retry(revived);
     PERFORM andon._place(hurried || CASE WHEN NOT plain THEN revived END);
-    PERFORM andon._ring(queue) FROM unnest(queues) AS queue;
+    PERFORM andon._notify_workers(queue) FROM unnest(queues) AS queue;
     RETURN coalesce(hurried || revived, '{}');
 END $$;
 SELECT andon._expose('andon.retry(bigint[])', 'operator', pin_plans => true);
