@@ -36,3 +36,19 @@ def office(url, vendor):
     office = Office(url, vendor)
     yield office
     office.close()
+
+
+@pytest.fixture
+def tools_start_together():
+    """LangChain passes each tool call through a thread, so one can begin long after its sibling.
+
+    A tool that has not begun when its job parks is left to the next attempt.
+    """
+    import langsmith
+
+    async def on_the_loop(default, context, function, /, *args, **kwargs):
+        return context.run(function, *args, **kwargs)
+
+    langsmith.set_runtime_overrides(aio_to_thread=on_the_loop)
+    yield
+    langsmith.set_runtime_overrides()

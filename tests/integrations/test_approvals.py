@@ -111,6 +111,7 @@ def test_a_tool_in_rerun_may_ask_only_inside_a_step(office, framework):
 
 @frameworks
 @pytest.mark.parametrize("first", ["resume", "approval"])
+@pytest.mark.usefixtures("tools_start_together")
 def test_a_job_that_waits_for_a_resume_and_an_approval_is_woken_by_either(office, framework, first):
     async def once_the_other_asks(input):
         while not office.app.approvals(andon.current_job().id) and not answered:

@@ -17,6 +17,7 @@ def saver():
 
 
 @pytest.mark.parametrize("durable", [False, True])
+@pytest.mark.usefixtures("tools_start_together")
 def test_one_approval_pays_one_refund_and_its_sibling_runs_once(office, saver, durable):
     charge = office.vendor.charge
 

@@ -22,6 +22,7 @@ def output(app, job):
 
 @frameworks
 @streaming
+@pytest.mark.usefixtures("tools_start_together")
 def test_one_approval_allows_one_call_and_nothing_is_made_or_charged_twice(
     office, framework, streams
 ):
@@ -95,6 +96,7 @@ def test_a_wait_or_approval_that_no_attempt_could_go_on_from_is_an_error(office,
 
 @frameworks
 @streaming
+@pytest.mark.usefixtures("tools_start_together")
 def test_a_stopped_tool_parks_the_job_after_its_siblings_and_a_replay_passes_stops(
     office, framework, streams
 ):
