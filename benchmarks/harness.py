@@ -110,6 +110,9 @@ class Run:
             for measure, values in zip((ours, theirs), results, strict=True):
                 with database(self.server) as url:
                     values.append(measure(url))
+        self.show(what, unit, results, against, target)
+
+    def show(self, what, unit, results, against, target):
         mine, other = map(statistics.median, results)
         shown = [f"{value:,.0f}" if value >= 100 else f"{value:.2f}" for value in (mine, other)]
         cells = what, f"{shown[0]} {unit}", f"{against}: {shown[1]}", f"{mine / other:.2f}x", target

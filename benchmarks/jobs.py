@@ -67,24 +67,23 @@ PLAIN_INSERT = "INSERT INTO plain (task, arguments) VALUES (%s, %s) RETURNING id
 
 
 def single(run):
-    """One enqueue at a time, against a prepared INSERT on the same driver."""
+    """One enqueue at a time, against a prepared INSERT on the same driver.
 
-    async def mine(awaited, url):
+    Both are mostly a wait for the disk, whose speed drifts, so they take turns every 200 jobs.
+    """
+
+    async def measure(awaited, url):
         ours.install(url)
-
-        async def blocking(calls):
-            ours.nothing.enqueue(**calls[0])
-
-        return await per_second(
-            3000, 1, (lambda calls: ours.nothing.aenqueue(**calls[0])) if awaited else blocking
-        )
-
-    async def bare(awaited, url):
         harness.sql(url, PLAIN_TABLE)
         with psycopg.connect(url, autocommit=True, prepare_threshold=0) as plain:
             async with await psycopg.AsyncConnection.connect(
                 url, autocommit=True, prepare_threshold=0
             ) as other:
+
+                async def enqueue(calls):
+                    if awaited:
+                        return await ours.nothing.aenqueue(**calls[0])
+                    return ours.nothing.enqueue(**calls[0])
 
                 async def insert(calls):
                     row = ["nothing", json.dumps(calls[0])]
@@ -92,14 +91,15 @@ def single(run):
                         return await (await other.execute(PLAIN_INSERT, row)).fetchone()
                     return plain.execute(PLAIN_INSERT, row).fetchone()
 
-                return await per_second(3000, 1, insert)
+                return [
+                    [await per_second(200, 1, how) for how in (enqueue, insert)]
+                    for _ in range(15 * run.rounds)
+                ]
 
     for name, awaited in ("sync", False), ("async", True):
-        measures = (
-            lambda url, how=how, awaited=awaited: uvloop.run(how(awaited, url))
-            for how in (mine, bare)
-        )
-        run.compare(f"enqueue, one by one, {name}", "jobs/s", *measures, "INSERT", "0.85x")
+        with harness.database(run.server) as url:
+            results = zip(*uvloop.run(measure(awaited, url)), strict=True)
+        run.show(f"enqueue, one by one, {name}", "jobs/s", results, "INSERT", "0.85x")
 
 
 def concurrent(run):

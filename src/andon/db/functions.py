@@ -69,6 +69,8 @@ def as_array(values: Sequence[int] | Sequence[str]) -> str:
 
 def storable(text: str) -> str:
     """PostgreSQL's text holds neither NUL nor lone surrogates, so spell those out."""
+    if text.isascii() and "\0" not in text:
+        return text
     return _UNSTORABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 

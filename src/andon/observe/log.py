@@ -1,5 +1,6 @@
 """Andon's log: each line has a stable event name, a message for people and fields for programs."""
 
+import functools
 import logging
 import sys
 import time
@@ -71,11 +72,16 @@ def _indented(text: str, width: int) -> str:
     return printable(text.rstrip("\n"), keep="\n").replace("\n", "\n" + " " * width)
 
 
+@functools.lru_cache(maxsize=1)
+def _local_time(second: int) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))
+
+
 class TextFormatter(logging.Formatter):
     """Formats a line of the log for a person at a terminal."""
 
     def format(self, record: logging.LogRecord) -> str:
-        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.created))
+        when = _local_time(int(record.created))
         name = getattr(record, "event", record.name)
         text = record.getMessage()
         if not isinstance(record.msg, Line):

@@ -23,7 +23,6 @@ MAX_STACKS = 500
 _HEADING = "Traceback (most recent call last):\n"
 _stacks: dict[tuple[object, ...], list[str]] = {}
 
-# Each begins with plain text, which makes its search fast.
 _PASSWORD_IN_URL = re.compile(r"(://[^\s:/@]{0,200}:)[^\s@/]{1,1000}(?=@)")
 _PASSWORD_SETTING = re.compile(r"password=[^\s&'\"]+")
 
@@ -124,5 +123,8 @@ def _message(error: BaseException) -> str:
 def _text(text: str, limit: int) -> str:
     if len(text) > limit:
         text = f"{text[: limit // 2]}\n[...]\n{text[-limit // 2 :]}"
-    text = _PASSWORD_IN_URL.sub(lambda found: found[1] + "***", text.strip())
-    return storable(_PASSWORD_SETTING.sub("password=***", text))
+    if "://" in text:
+        text = _PASSWORD_IN_URL.sub(lambda found: found[1] + "***", text)
+    if "password=" in text:
+        text = _PASSWORD_SETTING.sub("password=***", text)
+    return storable(text.strip())

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import msgspec
+
 from andon.queue.attempts import AttemptEnd, JobBatch
 from andon.stop.gate import Stop
 
@@ -20,8 +22,7 @@ class Interruption:
         return self.end is None or self.end.kind in ("stopped", "cancelled")
 
 
-@dataclass(frozen=True, slots=True)
-class Ended:
+class Ended(msgspec.Struct, frozen=True):
     """An attempt that is over."""
 
     batch: JobBatch
