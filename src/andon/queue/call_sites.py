@@ -1,31 +1,20 @@
-"""Where in a job's code a step is called, to tell apart steps that have the same name."""
+"""Where a step is called, and for which item, to tell apart steps that have the same name."""
 
 import asyncio
 import dis
-import re
 import sys
 import threading
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
-from functools import cached_property
 from types import CodeType, FrameType
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from andon.errors import GiveUp
-from andon.queue.positions import ATTEMPT_SPAN
+from andon.queue.item_ids import checksum, id_of
+from andon.queue.loops import Loops
 
-_NAMING = frozenset(dis.hasconst + dis.hasname + dis.haslocal + dis.hasfree)
-_JUMPS = frozenset(dis.hasjrel)
-_NEVER_TO_THE_NEXT = (
-    "JUMP_FORWARD",
-    "JUMP_BACKWARD",
-    "RETURN_VALUE",
-    "RETURN_CONST",
-    "RAISE",
-    "RERAISE",
-)
-_COUNT = re.compile(r" #\d+$")
+_VARIABLES = frozenset(dis.haslocal + dis.hasfree)
+_NAMING = _VARIABLES.union(dis.hasconst, dis.hasname)
 MAX_CALLS_KEPT = 10_000
 # The modules that are at the bottom of the stack in a handler or a step. A session's steps get no
 # site, as the framework may come to them by other paths on a replay.
@@ -46,38 +35,99 @@ class _Call(NamedTuple):
     code: CodeType
     words: bytes
     may_recur: bool
+    item_variables: tuple[str, ...]
 
 
 # By the id of a code object, and the offset of a call in it.
 _calls: dict[tuple[int, int], _Call] = {}
 
 
-def call_site(package: str, key: str) -> int:
-    """A checksum of the calls in `package` that led to the calling method, or 0 if unknown.
+class Origin:
+    """Where a step comes from, as checksums. Each is 0 if it is unknown.
+
+    `outer` is the origin of the step around it, whose item is this one's too.
+    """
+
+    __slots__ = ("arguments", "loop_item", "outer", "overlaps", "site")
+
+    def __init__(
+        self, package: str, name: str, key: str, arguments: Iterable[object], outer: "Origin | None"
+    ) -> None:
+        calls: list[tuple[FrameType, str, _Call]] = []
+        # The caller of `job.step`, which has called `Unit.trace`.
+        frame: FrameType | None = sys._getframe(3)
+        while frame and not (module := frame.f_globals.get("__name__", "")).startswith(_RUNNERS):
+            if module in _STARTERS:
+                frame = None
+                break
+            call = _calls.get((id(frame.f_code), frame.f_lasti)) or _read(frame)
+            calls.append((frame, module.partition(".")[0], call))
+            frame = frame.f_back
+        is_a_branch = frame is None
+        self.outer = outer
+        self.site = _site(calls, package, key if is_a_branch else None)
+        self.loop_item: int = outer.loop_item if outer else 0
+        if any(call.item_variables for _, _, call in calls):
+            self.loop_item = _loop_item(calls, package, name, key, self.loop_item)
+        # A branch cannot see the loop that started it, so its arguments stand for its item. Their
+        # checksum is negative, to tell it from a loop's.
+        self.arguments = -checksum(map(id_of, arguments)) if is_a_branch else 0
+        # Whether another step of its name has been open at the same time.
+        self.overlaps = False
+
+    @property
+    def item(self) -> int:
+        """What to store as its item. Arguments may rightly change, so only an overlap uses them."""
+        overlapping = (each.arguments for each in self._and_outer() if each.overlaps)
+        return next(filter(None, overlapping), self.loop_item)
+
+    @property
+    def items(self) -> list[int]:
+        """Each checksum that an earlier attempt may have stored as its item."""
+        return [self.loop_item, *(each.arguments for each in self._and_outer())]
+
+    def _and_outer(self) -> Iterator["Origin"]:
+        origin: Origin | None = self
+        while origin:
+            yield origin
+            origin = origin.outer
+
+
+def _site(calls: list[tuple[FrameType, str, _Call]], package: str, branch_key: str | None) -> int:
+    """A checksum of the calls in `package`.
 
     It goes by what each call says and not by its line, so edits elsewhere leave it alone. The calls
     inside a loop are not told apart, as each turn may rightly take another side of an `if` on a
-    replay. Parallel branches run the same code, so each adds the `key` of its first step.
+    replay. Parallel branches run the same code, so each adds the key of its first step.
     """
-    frame: FrameType | None = sys._getframe(2)
-    checksum, in_a_loop = 0, False
-    while frame and (module := frame.f_globals.get("__name__", "")) not in _STARTERS:
-        if module.startswith(_RUNNERS):
-            return checksum >> 1  # It must fit a signed integer.
-        call = _calls.get((id(frame.f_code), frame.f_lasti)) or _read(frame)
+    site, in_a_loop = 0, False
+    for _, its_package, call in calls:
         if call.may_recur:
-            checksum, in_a_loop = zlib.crc32(call.code.co_name.encode()), True
-        elif module.partition(".")[0] == package:
-            checksum = zlib.crc32(call.words, checksum)
-        frame = frame.f_back
+            site, in_a_loop = zlib.crc32(call.code.co_name.encode()), True
+        elif its_package == package:
+            site = zlib.crc32(call.words, site)
+    if branch_key is None:
+        return site >> 1  # It must fit a signed integer.
     if in_a_loop:
         return 0  # Branches may share out the items anew.
     loop = asyncio._get_running_loop()
     branch = (loop and asyncio.current_task()) or threading.current_thread()
     owner, first = _first_step.get()
     if owner is not branch:
-        _first_step.set((branch, first := key))
-    return zlib.crc32(first.encode(), checksum) >> 1
+        _first_step.set((branch, first := branch_key))
+    return zlib.crc32(first.encode(), site) >> 1
+
+
+def _loop_item(
+    calls: list[tuple[FrameType, str, _Call]], package: str, name: str, key: str, outer_item: int
+) -> int:
+    """A checksum of the items of the `for` loops in `package`, and in that of the step's caller."""
+    own = [(frame, call) for frame, its, call in calls if its in (package, calls[0][1])]
+    # A name that is neither repeated nor spelled out in the code probably holds its item already.
+    if key.endswith(name) and not any(name in call.code.co_consts for _, call in own):
+        return outer_item
+    ids = [id_of(frame.f_locals.get(each)) for frame, call in own for each in call.item_variables]
+    return 0 if None in ids else checksum(ids, outer_item)
 
 
 def _read(frame: FrameType) -> _Call:
@@ -87,34 +137,14 @@ def _read(frame: FrameType) -> _Call:
     start, end = _span(here)
     inside = [each for each in instructions if start <= _span(each)[0] and _span(each)[1] <= end]
     words, all_words = (ascii(list(_words(each)))[1:-1] for each in (inside, instructions))
-    may_recur = (
-        all_words.count(words) > 1 or "'map'" in words or _is_in_a_loop(code, instructions, here)
-    )
+    loops = Loops(code, instructions)
+    may_recur = all_words.count(words) > 1 or "'map'" in words or loops.contain(here.offset)
+    named = list(_words([each for each in inside if each.opcode in _VARIABLES]))
+    variables = tuple(loops.item_variables(here.offset, named))
     if len(_calls) > MAX_CALLS_KEPT:
         _calls.clear()
-    call = _calls[id(code), frame.f_lasti] = _Call(code, words.encode(), may_recur)
+    call = _calls[id(code), frame.f_lasti] = _Call(code, words.encode(), may_recur, variables)
     return call
-
-
-def _is_in_a_loop(
-    code: CodeType, instructions: list[dis.Instruction], here: dis.Instruction
-) -> bool:
-    """Whether any path leads from an instruction back to it, but for that of one `await`."""
-    handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
-    after_await = {each.offset: each.argval for each in instructions if each.opname == "SEND"}
-    exits: dict[int, list[int]] = {}
-    for each, following in zip(instructions, [*instructions[1:], None], strict=True):
-        exits[each.offset] = targets = [
-            h.target for h in handlers if h.start <= each.offset < h.end
-        ]
-        if each.opcode in _JUMPS:
-            targets.append(after_await.get(each.argval, each.argval))
-        if following and not each.opname.startswith(_NEVER_TO_THE_NEXT):
-            targets.append(following.offset)
-    reached = [*exits.pop(here.offset)]
-    for offset in reached:
-        reached += exits.pop(offset, ())
-    return here.offset in reached
 
 
 def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -132,63 +162,3 @@ def _words(instructions: list[dis.Instruction]) -> Iterator[object]:
             yield from each.argval  # Since Python 3.13, neighbours may share an instruction.
         elif each.opcode in _NAMING or each.opname == "LOAD_SMALL_INT":
             yield each.argval
-
-
-class StoredStep(Protocol):
-    @property
-    def position(self) -> int: ...
-
-    @property
-    def result(self) -> str | None: ...
-
-    @property
-    def site(self) -> int | None: ...
-
-
-class Mismatches:
-    """Finds out when a stored result has gone to another step of the same name than its own.
-
-    That another site has stored it proves nothing, as the call may have been edited. The proof is
-    that both sites come up in one attempt.
-    """
-
-    def __init__(self, stored: Mapping[str, StoredStep]) -> None:
-        self._stored = stored
-        # By a name and the site that stored it, the key whose result has gone to another site.
-        self._given_away: dict[tuple[str, int], str] = {}
-        self._run_anew: set[tuple[str, int]] = set()
-        self._error: GiveUp | None = None
-
-    def check(self, key: str, site: int) -> None:
-        """Raise if a step must not go on. It does so again if the handler has swallowed that."""
-        step = self._stored.get(key)
-        is_in_doubt = site and (step.site not in (site, None) if step else self._stored)
-        if is_in_doubt and not self._error and (wrong := self._misplaced(key, site, step)):
-            self._error = GiveUp(
-                f'the stored result of step "{wrong}" belongs to another step of that name. Such '
-                "steps are matched by order, which a change of code or parallel branches have "
-                "upset. Give an added step, and those of each branch, names of their own. Then "
-                f'retry the job, with --from "{wrong}" if that step is to run anew.'
-            )
-        if self._error:
-            raise self._error
-
-    def _misplaced(self, key: str, site: int, step: StoredStep | None) -> str | None:
-        name = _COUNT.sub("", key)
-        given_away = self._given_away.get((name, site))
-        if not (step and step.site):
-            self._run_anew.add((name, site))
-            return given_away
-        self._given_away.setdefault((name, step.site), key)
-        own = given_away or self._keys.get((name, step.position // ATTEMPT_SPAN, site))
-        # Two steps that have both run, with the same result, may stand in for each other.
-        differs = own is not None and self._stored[own].result != step.result
-        return (given_away or key) if differs or (name, step.site) in self._run_anew else None
-
-    @cached_property
-    def _keys(self) -> dict[tuple[str, int, int | None], str]:
-        """By name, attempt and site."""
-        return {
-            (_COUNT.sub("", key), step.position // ATTEMPT_SPAN, step.site): key
-            for key, step in self._stored.items()
-        }

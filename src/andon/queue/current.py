@@ -19,7 +19,6 @@ from andon.db.sync_async import awaitable, blocking
 from andon.errors import GiveUp, Stopped, TimedOut, UsageError
 from andon.observe import traces
 from andon.queue import codec, step_codec
-from andon.queue.call_sites import call_site
 from andon.queue.claim import Group
 from andon.queue.event_writer import EventBuffer, check_size
 from andon.queue.job import Approval, Job
@@ -152,7 +151,7 @@ class CurrentJob(Permit):
             raise UsageError(f'step "{name}" is an async def. Use `await job.astep(...)`.')
         hint = step_codec.hint_of(function)
         with Unit(self, checked_name(name, "a step's name")) as step:
-            step.site = call_site(self.kind.package, step.key)
+            step.trace(self.kind.package, (*args, *kwargs.values()))
             if (stored := self.database.run(step.recall())) is None:
                 with _span(step):
                     stored = self._run_step(step, hint, function, args, kwargs)
@@ -181,7 +180,7 @@ class CurrentJob(Permit):
             function = function.function
         hint = step_codec.hint_of(function)
         with Unit(self, checked_name(name, "a step's name")) as step:
-            step.site = call_site(self.kind.package, step.key)
+            step.trace(self.kind.package, (*args, *kwargs.values()))
             if (stored := await step.arecall()) is None:
                 with _span(step):
                     if inspect.iscoroutinefunction(function):

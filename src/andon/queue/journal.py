@@ -18,8 +18,9 @@ from andon.db.functions import as_json, call, explained
 from andon.db.ops import Op, Pause, Query
 from andon.errors import AndonError, Stopped, UsageError
 from andon.observe.log import event
-from andon.queue.call_sites import Mismatches
+from andon.queue.call_sites import Origin
 from andon.queue.event_writer import EventBuffer
+from andon.queue.mismatches import Mismatches
 from andon.queue.outage import surely
 from andon.queue.positions import Positions
 from andon.stop.clock import clock
@@ -70,6 +71,7 @@ class Entry(NamedTuple):
     events: str | None
     skipped: bool
     site: int | None
+    item: int | None
 
 
 class Branch:
@@ -152,6 +154,8 @@ class Journal:
         self.positions = Positions(job.attempt)
         self.began = clock()
         self.mismatches = Mismatches(self.stored)
+        # The latest step of each name in each enclosing step, while it is open.
+        self.latest: dict[tuple[Branch | None, str], Origin] = {}
         self._names: dict[str, int] = {}
         self._pid = os.getpid()
         self._waits: list[Suspended] = []

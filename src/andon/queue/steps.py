@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import hashlib
+from collections.abc import Iterable
 from datetime import datetime
 from functools import partial
 from typing import Protocol, Self
@@ -12,6 +13,7 @@ import msgspec
 from andon.db.functions import batched, call_json
 from andon.db.ops import Op, Pause
 from andon.errors import UsageError
+from andon.queue.call_sites import Origin
 from andon.queue.event_writer import attempt_is_over
 from andon.queue.journal import CALLS, Attempt, Branch, Journal, all_enclosing, enclosing
 from andon.queue.outage import surely
@@ -41,15 +43,14 @@ class Unit(Branch):
     saved only gives a name to what is inside it.
     """
 
-    __slots__ = ("_token", "job", "journal", "kind", "name", "no_approvals", "position", "site")
+    __slots__ = ("_token", "job", "journal", "kind", "name", "no_approvals", "origin", "position")
 
     def __init__(self, job: Owner, name: str, kind: str = "step") -> None:
         self.job = job
         self.journal = journal = job.journal_of()
         self.name = name
         self.kind = kind
-        # Where a step is called. See `call_site`.
-        self.site = 0
+        self.origin: Origin | None = None
         # If set, an approval directly inside it raises a `UsageError` that says this.
         self.no_approvals: str | None = None
         super().__init__(journal.key(name))
@@ -68,7 +69,18 @@ class Unit(Branch):
         """Until it is closed, the job does not park, unless for a wait inside it."""
         self.journal.open.add(self)
 
+    def trace(self, package: str, arguments: Iterable[object]) -> None:
+        """Note where the calling method's step comes from, to tell it from others of its name."""
+        around = (each.origin for each in all_enclosing() if isinstance(each, Unit))
+        outer = next(filter(None, around), None) if self.outer else None
+        self.origin = origin = Origin(package, self.name, self.key, arguments, outer)
+        if previous := self.journal.latest.get((self.outer, self.name)):
+            previous.overlaps = origin.overlaps = True
+        self.journal.latest[self.outer, self.name] = origin
+
     def close(self, error: BaseException | None = None) -> None:
+        if self.origin and self.journal.latest.get((self.outer, self.name)) is self.origin:
+            self.journal.latest.pop((self.outer, self.name), None)
         self.journal.open.discard(self)
         self.journal.running.discard(self)
         if error is not None and self.job.revoked:
@@ -82,7 +94,8 @@ class Unit(Branch):
         self.job.pass_gate()
         yield from journal.load()
         journal.has_replies |= self.kind == "reply"
-        journal.mismatches.check(self.key, self.site)
+        if self.origin:
+            journal.mismatches.check(self.key, self.origin)
         if entry := journal.recall(self.key):
             if entry.events:
                 journal.emit(entry.events.split("\n"), self.outer)
@@ -97,6 +110,8 @@ class Unit(Branch):
         return None
 
     async def arecall(self) -> str | None:
+        if self.origin and self.origin.arguments:
+            await asyncio.sleep(0)  # Branches that were started with this one show their overlap.
         await self.journal.aload()
         if (stored := await self.job.database.arun(self.recall())) is not None:
             await asyncio.sleep(0)  # Parallel branches take turns, as when the steps ran.
@@ -116,7 +131,8 @@ class Unit(Branch):
             "name": self.key,
             "kind": self.kind,
             "position": self.position,
-            "site": self.site or None,
+            "site": (self.origin and self.origin.site) or None,
+            "item": (self.origin and self.origin.item) or None,
             "result": result,
             "events": "\n".join(self.emitted) or None,
         }

@@ -9,15 +9,16 @@ DECLARE
 BEGIN
     PERFORM andon._commit_durably();
     WITH given AS MATERIALIZED (
-        SELECT item.*, coalesce(
-            (SELECT attempt = item.attempt AND stage = 'running' AND NOT cancelled FROM andon.jobs
-             WHERE id = item.job FOR KEY SHARE SKIP LOCKED),
-            nullif(andon._is_live(item.job), true)) AS allowed
+        SELECT step.*, coalesce(
+            (SELECT attempt = step.attempt AND stage = 'running' AND NOT cancelled FROM andon.jobs
+             WHERE id = step.job FOR KEY SHARE SKIP LOCKED),
+            nullif(andon._is_live(step.job), true)) AS allowed
         FROM jsonb_to_recordset(items)
-            AS item (job bigint, attempt integer, name text, kind text, position bigint, result text, events text, site integer)
+            AS step (job bigint, attempt integer, name text, kind text, position bigint, result text, events text,
+                     site integer, item integer)
     ), saved AS (
-        INSERT INTO andon.steps (job, name, kind, position, result, events, site)
-        SELECT job, name, kind, given.position, result, events, site FROM given WHERE allowed
+        INSERT INTO andon.steps (job, name, kind, position, result, events, site, item)
+        SELECT job, name, kind, given.position, result, events, site, item FROM given WHERE allowed
         ON CONFLICT DO NOTHING
     )
     SELECT json_agg(allowed) INTO replies FROM given;
@@ -28,7 +29,8 @@ SELECT andon._expose('andon.save_steps(jsonb)', 'worker', pin_plans => true);
 -- All that earlier attempts stored. An enqueue's `name` is its digest, and its `result` is the
 -- child's id. A wait has no result here if `wait` has to be asked.
 CREATE OR REPLACE FUNCTION andon.read_journal(job_id bigint)
-RETURNS TABLE (kind text, name text, "position" bigint, result text, events text, skipped boolean, site integer)
+RETURNS TABLE (
+    kind text, name text, "position" bigint, result text, events text, skipped boolean, site integer, item integer)
 LANGUAGE plpgsql STABLE AS $$
 #variable_conflict use_column
 DECLARE
@@ -38,11 +40,11 @@ BEGIN
     PERFORM andon._assert_own_id(job_id);
     RETURN QUERY
     SELECT kind, name COLLATE "default", position,
-           CASE WHEN kind = 'children' AND position > first_live THEN NULL ELSE result END, events, skipped, site
+           CASE WHEN kind = 'children' AND position > first_live THEN NULL ELSE result END, events, skipped, site, item
     FROM andon.steps WHERE job = job_id
     UNION ALL
     SELECT CASE WHEN step IS NULL THEN 'enqueue of version 1' ELSE 'enqueue' END, digest, position,
-           CASE WHEN position NOT IN (SELECT andon._to_replace(job_id)) THEN child::text END, NULL, false, NULL
+           CASE WHEN position NOT IN (SELECT andon._to_replace(job_id)) THEN child::text END, NULL, false, NULL, NULL
     FROM andon.enqueues WHERE job = job_id;
 END $$;
 SELECT andon._expose('andon.read_journal(bigint)', 'worker', pin_plans => true);

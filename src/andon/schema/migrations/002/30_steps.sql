@@ -6,8 +6,9 @@ ALTER TABLE andon.steps
     ADD position bigint NOT NULL DEFAULT 0,
     -- What it emitted, one line of JSON each, to be emitted again when it is replayed.
     ADD events text,
-    -- A checksum of the code that called it. See call_sites.py.
+    -- Checksums of the code that called it, and of the item of a list that it was for. See call_sites.py.
     ADD site integer,
+    ADD item integer,
     -- A later attempt went by without coming to it, so the code has probably changed.
     ADD skipped boolean NOT NULL DEFAULT false;
 
