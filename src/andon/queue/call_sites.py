@@ -43,18 +43,23 @@ _calls: dict[tuple[int, int], _Call] = {}
 
 
 class Origin:
-    """Where a step comes from, as checksums. Each is 0 if it is unknown.
+    """Where a step comes from, and which item it is for, as checksums. Each is 0 if it is unknown.
 
-    `outer` is the origin of the step around it, whose item is this one's too.
+    `outer` is the origin of the step around it, whose item is this one's too. A branch, which is a
+    task or thread of the job's, cannot see the loop that started it, so an argument stands for its
+    item. The checksum of an argument is negative, to tell it from that of a loop's item.
     """
 
-    __slots__ = ("arguments", "loop_item", "outer", "overlaps", "site")
+    __slots__ = (
+        *("_arguments", "_loop_item", "_outer", "_telling_argument"),
+        *("has_a_fixed_name", "is_in_a_branch", "site"),
+    )
 
     def __init__(
         self, package: str, name: str, key: str, arguments: Iterable[object], outer: "Origin | None"
     ) -> None:
         calls: list[tuple[FrameType, str, _Call]] = []
-        # The caller of `job.step`, which has called `Unit.trace`.
+        # The caller of `job.step`, which has called `Unit.find_origin`.
         frame: FrameType | None = sys._getframe(3)
         while frame and not (module := frame.f_globals.get("__name__", "")).startswith(_RUNNERS):
             if module in _STARTERS:
@@ -63,34 +68,46 @@ class Origin:
             call = _calls.get((id(frame.f_code), frame.f_lasti)) or _read(frame)
             calls.append((frame, module.partition(".")[0], call))
             frame = frame.f_back
-        is_a_branch = frame is None
-        self.outer = outer
-        self.site = _site(calls, package, key if is_a_branch else None)
-        self.loop_item: int = outer.loop_item if outer else 0
+        self.is_in_a_branch = frame is None
+        self.site = _site(calls, package, key if self.is_in_a_branch else None)
+        self._outer = outer
+        self._loop_item: int = outer._loop_item if outer and outer.has_a_fixed_name else 0
+        # Whether its name is spelled out in the code, and so is the same for every item.
+        self.has_a_fixed_name: bool = bool(self._loop_item)
         if any(call.item_variables for _, _, call in calls):
-            self.loop_item = _loop_item(calls, package, name, key, self.loop_item)
-        # A branch cannot see the loop that started it, so its arguments stand for its item. Their
-        # checksum is negative, to tell it from a loop's.
-        self.arguments = -checksum(map(id_of, arguments)) if is_a_branch else 0
-        # Whether another step of its name has been open at the same time.
-        self.overlaps = False
+            # The loops of a library are not the job's, unless it is the one that calls the step.
+            own = [(frame, call) for frame, its, call in calls if its in (package, calls[0][1])]
+            ids = [id_of(frame.f_locals.get(v)) for frame, call in own for v in call.item_variables]
+            self.has_a_fixed_name = any(name in call.code.co_consts for _, call in own)
+            if self.has_a_fixed_name or not any(id and id in name for id in ids):
+                self._loop_item = checksum(ids, self._loop_item)
+        self._arguments: list[int] = []
+        if self.is_in_a_branch:
+            self._arguments = [-checksum([id_of(each)]) for each in arguments]
+        self._telling_argument = 0
+
+    def overlap_with(self, other: "Origin") -> None:
+        """Two steps of one name are open at once. The first argument that differs is the item."""
+        for own, others in zip(self._arguments, other._arguments, strict=False):
+            if own and others and own != others:
+                self._telling_argument, other._telling_argument = own, others
+                return
 
     @property
-    def item(self) -> int:
-        """What to store as its item. Arguments may rightly change, so only an overlap uses them."""
-        overlapping = (each.arguments for each in self._and_outer() if each.overlaps)
-        return next(filter(None, overlapping), self.loop_item)
+    def item_to_store(self) -> int:
+        arguments = (each._telling_argument for each in self._and_outer())
+        return next(filter(None, arguments), self._loop_item)
 
-    @property
-    def items(self) -> list[int]:
-        """Each checksum that an earlier attempt may have stored as its item."""
-        return [self.loop_item, *(each.arguments for each in self._and_outer())]
+    def possible_items(self, like: int | None = None) -> list[int]:
+        """What an earlier attempt may have stored as its item. `like` keeps those of one kind."""
+        items = [self._loop_item, *(item for each in self._and_outer() for item in each._arguments)]
+        return [item for item in items if item and (like is None or (item < 0) == (like < 0))]
 
     def _and_outer(self) -> Iterator["Origin"]:
         origin: Origin | None = self
         while origin:
             yield origin
-            origin = origin.outer
+            origin = origin._outer
 
 
 def _site(calls: list[tuple[FrameType, str, _Call]], package: str, branch_key: str | None) -> int:
@@ -116,18 +133,6 @@ def _site(calls: list[tuple[FrameType, str, _Call]], package: str, branch_key: s
     if owner is not branch:
         _first_step.set((branch, first := branch_key))
     return zlib.crc32(first.encode(), site) >> 1
-
-
-def _loop_item(
-    calls: list[tuple[FrameType, str, _Call]], package: str, name: str, key: str, outer_item: int
-) -> int:
-    """A checksum of the items of the `for` loops in `package`, and in that of the step's caller."""
-    own = [(frame, call) for frame, its, call in calls if its in (package, calls[0][1])]
-    # A name that is neither repeated nor spelled out in the code probably holds its item already.
-    if key.endswith(name) and not any(name in call.code.co_consts for _, call in own):
-        return outer_item
-    ids = [id_of(frame.f_locals.get(each)) for frame, call in own for each in call.item_variables]
-    return 0 if None in ids else checksum(ids, outer_item)
 
 
 def _read(frame: FrameType) -> _Call:

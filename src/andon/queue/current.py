@@ -4,7 +4,7 @@ import asyncio
 import functools
 import inspect
 import os
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
 
@@ -151,7 +151,7 @@ class CurrentJob(Permit):
             raise UsageError(f'step "{name}" is an async def. Use `await job.astep(...)`.')
         hint = step_codec.hint_of(function)
         with Unit(self, checked_name(name, "a step's name")) as step:
-            step.trace(self.kind.package, (*args, *kwargs.values()))
+            step.find_origin(self.kind.package, _all_arguments(function, args, kwargs))
             if (stored := self.database.run(step.recall())) is None:
                 with _span(step):
                     stored = self._run_step(step, hint, function, args, kwargs)
@@ -180,7 +180,7 @@ class CurrentJob(Permit):
             function = function.function
         hint = step_codec.hint_of(function)
         with Unit(self, checked_name(name, "a step's name")) as step:
-            step.trace(self.kind.package, (*args, *kwargs.values()))
+            step.find_origin(self.kind.package, _all_arguments(function, args, kwargs))
             if (stored := await step.arecall()) is None:
                 with _span(step):
                     if inspect.iscoroutinefunction(function):
@@ -306,6 +306,12 @@ class CurrentJob(Permit):
     @property
     def installation(self) -> str:
         return self._gate.view().installation
+
+
+def _all_arguments(function: object, args: Any, kwargs: Any) -> Iterator[object]:
+    if isinstance(function, functools.partial):
+        yield from (*function.args, *function.keywords.values())
+    yield from (*args, *kwargs.values())
 
 
 def _span(step: Unit) -> AbstractContextManager[Any]:

@@ -1,8 +1,10 @@
 """What tells one item of a list from another, and stays the same when work changes the item."""
 
+import contextlib
 import zlib
 from collections.abc import Iterable, Sequence
 from datetime import date
+from enum import Enum
 from pathlib import PurePath
 from typing import Any
 from uuid import UUID
@@ -16,28 +18,34 @@ def id_of(item: Any) -> str | None:
 
     Times, floats and other objects have none, as they often differ from one attempt to the next.
     """
-    for _ in range(_DEEPEST):
-        # By its type, as `isinstance` would make a lazy object load itself.
-        if issubclass(kind := type(item), (str, UUID)) or kind is date:
-            return str(item)
-        if kind is int:
-            return hex(item)  # `str` refuses a very long number.
-        if issubclass(kind, PurePath):
-            return str(item.name)  # Its folder may be a temporary one.
-        item = _key_of(item, kind)
+    with contextlib.suppress(Exception):  # An item that cannot be read has no id.
+        for _ in range(_DEEPEST):
+            # By its type, as `isinstance` would make a lazy object load itself.
+            kind = type(item)
+            if issubclass(kind, PurePath) or (kind is str and item.startswith("/")):
+                return str(item).rpartition("/")[2]  # Its folder may be a temporary one.
+            if kind in (int, bytes, date) or issubclass(kind, (str, UUID, Enum)):
+                return str(item)
+            if (item := _key_of(item, kind)) is None:
+                break
     return None
 
 
 def _key_of(record: Any, kind: type) -> object:
+    # Dataclasses, named tuples, attrs and msgspec all list their fields there.
+    names = getattr(kind, "__match_args__", ())
+    name = "id" if "id" in names or not names else names[0]
     if issubclass(kind, dict):
         return record["id"] if "id" in record else next(iter(record.values()), None)
+    if names and (issubclass(kind, tuple) or not kind.__dictoffset__):
+        return getattr(record, name)
     if issubclass(kind, Sequence):
         return next(iter(record), None)
-    if fields := getattr(kind, "__dataclass_fields__", None):
-        return getattr(record, "id" if "id" in fields else next(iter(fields)), None)
     # Reading an attribute could make an ORM send a query.
     attributes = vars(record) if kind.__dictoffset__ else {}
-    return attributes if hasattr(kind, "model_fields") else attributes.get("id")
+    if state := attributes.get("_sa_instance_state"):
+        return state.identity  # SQLAlchemy's primary key, which a commit does not clear.
+    return attributes if hasattr(kind, "model_fields") else attributes.get(name)
 
 
 def checksum(ids: Iterable[str | None], start: int = 0) -> int:

@@ -24,6 +24,7 @@ class Loops:
 
     def __init__(self, code: CodeType, instructions: list[dis.Instruction]) -> None:
         self._instructions = instructions
+        self._enumerates = "enumerate" in code.co_names
         # By offset, the instructions that can run just before that one.
         self._entrances: defaultdict[int, list[int]] = defaultdict(list)
         handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
@@ -46,17 +47,19 @@ class Loops:
         """The variable that holds the item, for each `for` loop that a call works for.
 
         A call works for a loop if it has `named` anything that the loop assigns. Of several
-        variables, as in `for n, user in enumerate(users)`, the first that it names is the item.
+        variables, the item is the first. The count of an `enumerate` is neither.
         """
         instructions = [each for each in self._instructions if each.opname != "EXTENDED_ARG"]
         for place, head in enumerate(instructions):
-            if head.opname not in _FOR:
+            if head.opname not in _FOR or not (targets := _targets(instructions[place:])):
                 continue
             body = self._leading_to(head.offset, avoiding=instructions[place - 1].offset)
-            assigned = _stored(each for each in instructions if each.offset in body)
-            if offset in body and any(name in named for name in assigned):
-                targets = _targets(instructions[place:])
-                yield from ([name for name in targets if name in named] or targets[-1:])[:1]
+            assigned = list(_stored(each for each in instructions if each.offset in body))
+            count = targets.pop(0) if self._enumerates and len(targets) > 1 else None
+            works_for_it = offset in body and any(n in named and n != count for n in assigned)
+            # If the loop's body assigns the variable too, it may no longer hold the item.
+            if works_for_it and assigned.count(targets[0]) == 1:
+                yield targets[0]
 
     def _leading_to(self, offset: int, avoiding: int | None = None) -> set[int]:
         found: set[int] = set()

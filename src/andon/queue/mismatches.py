@@ -16,7 +16,8 @@ _CODE_HAS_CHANGED = (
 )
 _LIST_HAS_CHANGED = (
     "and this one was stored for another item. If a list can change between attempts, make it in a "
-    'step, or put the item in the name, as in f"send {user.id}".'
+    'step, or put the item in the name, as in f"send {user.id}". If the items are the same but '
+    "look different, as with random ids, put their number in the name."
 )
 
 
@@ -48,6 +49,7 @@ class Mismatches:
         self._run_anew: set[tuple[str, int]] = set()
         # The same by a name and an item.
         self._items_given_away: dict[tuple[str, int], str] = {}
+        self._doubted: set[str] = set()
         self._error: GiveUp | None = None
 
     def check(self, key: str, origin: Origin) -> None:
@@ -64,17 +66,23 @@ class Mismatches:
 
     def _of_another_item(self, key: str, origin: Origin, step: StoredStep | None) -> str | None:
         name = _COUNT.sub("", key)
+        if name in self._doubted:
+            return name
         if step is None:
-            # It would run a second time, as another item has taken its result.
-            keys = (self._items_given_away.get((name, item)) for item in origin.items)
+            # It would run a second time if another item has taken its result.
+            keys = (self._items_given_away.get((name, item)) for item in origin.possible_items())
             return next(filter(None, keys), None)
-        # Only checksums of the same kind, and so of the same sign, can be compared.
-        own = [item for item in origin.items if item * (step.item or 0) > 0]
-        if not (step.item and own) or step.item in own:
+        if not step.item or not (own := origin.possible_items(step.item)) or step.item in own:
             return None
         self._items_given_away[name, step.item] = key
         # Two items that are both finished, with the same result, may stand in for each other.
-        return None if any((name, item, step.result) in self._finished for item in own) else key
+        if any((name, item, step.result) in self._finished for item in own):
+            return None
+        if origin.has_a_fixed_name or step.item < 0 or name != key or f"{name} #2" in self._stored:
+            return key
+        # The name may have been made for this item, unless it comes up again.
+        self._doubted.add(name)
+        return None
 
     @cached_property
     def _finished(self) -> set[tuple[str, int | None, str | None]]:

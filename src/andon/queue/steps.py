@@ -69,13 +69,13 @@ class Unit(Branch):
         """Until it is closed, the job does not park, unless for a wait inside it."""
         self.journal.open.add(self)
 
-    def trace(self, package: str, arguments: Iterable[object]) -> None:
+    def find_origin(self, package: str, arguments: Iterable[object]) -> None:
         """Note where the calling method's step comes from, to tell it from others of its name."""
         around = (each.origin for each in all_enclosing() if isinstance(each, Unit))
         outer = next(filter(None, around), None) if self.outer else None
         self.origin = origin = Origin(package, self.name, self.key, arguments, outer)
         if previous := self.journal.latest.get((self.outer, self.name)):
-            previous.overlaps = origin.overlaps = True
+            origin.overlap_with(previous)
         self.journal.latest[self.outer, self.name] = origin
 
     def close(self, error: BaseException | None = None) -> None:
@@ -110,7 +110,7 @@ class Unit(Branch):
         return None
 
     async def arecall(self) -> str | None:
-        if self.origin and self.origin.arguments:
+        if self.origin and self.origin.is_in_a_branch:
             await asyncio.sleep(0)  # Branches that were started with this one show their overlap.
         await self.journal.aload()
         if (stored := await self.job.database.arun(self.recall())) is not None:
@@ -132,7 +132,7 @@ class Unit(Branch):
             "kind": self.kind,
             "position": self.position,
             "site": (self.origin and self.origin.site) or None,
-            "item": (self.origin and self.origin.item) or None,
+            "item": (self.origin and self.origin.item_to_store) or None,
             "result": result,
             "events": "\n".join(self.emitted) or None,
         }
