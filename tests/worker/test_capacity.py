@@ -31,7 +31,10 @@ def wait_for(name):
 @app.on_startup
 def connect():
     if (HERE / "down").exists():
+        os.write(1, b"started while down\\n")
+        (waiting := HERE / f"waiting-{os.getpid()}").touch()
         wait_for("up")
+        waiting.unlink()
 
 @app.task
 async def quick(n: int = 0) -> int:
@@ -127,6 +130,25 @@ def test_a_hung_hook_takes_no_job_and_no_timeout_and_is_reported(worker, tmp_pat
     (tmp_path / "up").touch()
     assert [job.result(20) for job in jobs] == [1] * 4
     running.wait_event("alert_resolved", kind="stalled")
+
+
+def test_a_runner_that_becomes_ready_during_a_claim_is_not_started_again(worker, url, tmp_path):
+    running = worker(APP, "--concurrency", 3)
+    (tmp_path / "down").touch()
+    job = running.module.plain.enqueue()
+    until(lambda: list(tmp_path.glob("waiting-*")))
+    with psycopg.connect(url) as holder:
+        holder.execute("SELECT pg_advisory_xact_lock(andon._limits_lock())")
+        running.module.quick.enqueue()
+        until(lambda: sql(url, "SELECT FROM pg_stat_activity WHERE wait_event = 'advisory'"))
+        (tmp_path / "up").touch()
+        until(lambda: not list(tmp_path.glob("waiting-*")))
+    assert job.result(20) == 1
+
+    running.signal()
+
+    assert running.wait() == 0
+    assert running.output.count("started while down") == 1
 
 
 def test_a_start_is_given_up_only_if_earlier_ones_were_much_quicker():

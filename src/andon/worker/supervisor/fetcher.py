@@ -140,7 +140,8 @@ class Fetcher:
         if want:
             self.awaits_runners = bool(claimed.left_out) or None in room.values()
         for kind, jobs in (claimed.left_out or {}).items():
-            self._pool.prepare(kind, jobs)
+            # The claim's own jobs count too, as more runners may be ready now than when it began.
+            self._pool.prepare(kind, jobs + (room[kind] or 0))
         if claimed.groups:
             try:
                 yield from self._claimer.prepare(claimed)

@@ -91,9 +91,9 @@ class Placement:
         return room
 
     def prepare(self, kind: str, jobs: int) -> None:
-        """Start runners for this many due jobs that no ready one can take."""
+        """See that this many due jobs will each have a runner, besides those that are at work."""
         if kind != "shared":
-            missing = jobs - len(self._starts.ages(kind, clock()))
+            missing = jobs - len(self._open[kind]) - len(self._starts.ages(kind, clock()))
             for _ in range(min(missing, spare := self._most_runners - len(self._runners))):
                 self._start(kind, 0)
             for runner in self._idle_besides(kind)[: max(missing - spare, 0)]:
